@@ -9,8 +9,10 @@ if(strays)
   message(FATAL_ERROR "${LIBRARY} must export kiln_* and no more, but exports:\n${symbols}")
 endif()
 
-file(READ ${CMAKE_CURRENT_LIST_DIR}/../include/kiln/kiln.h header)
-string(REGEX MATCHALL "\nKILN_API [^(]+" functions "${header}")
+file(GLOB headers ${CMAKE_CURRENT_LIST_DIR}/../include/kiln/*.h)
+execute_process(COMMAND ${CMAKE_COMMAND} -E cat ${headers}
+                OUTPUT_VARIABLE declarations COMMAND_ERROR_IS_FATAL ANY)
+string(REGEX MATCHALL "\nKILN_API [^(]+" functions "${declarations}")
 list(TRANSFORM functions REPLACE ".* " "")
 foreach(function IN LISTS functions ITEMS kiln_version)
   if(NOT symbols MATCHES "(^|\n)${function} ")

@@ -11,7 +11,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_program(PATCHELF patchelf REQUIRED HINTS ${Python_EXECUTABLE}/..)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/arguments.cpp native/errors.cpp native/module.cpp native/runtime.cpp native/tensors.cpp)
+  native/arguments.cpp native/errors.cpp native/families.cpp native/module.cpp native/runtime.cpp
+  native/tensors.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE kiln::kiln)
 # The host's C++ library may be older than the compiler.

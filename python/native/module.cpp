@@ -1,5 +1,5 @@
 // kiln._native. python/kiln/_native.pyi has its types.
-#include <kiln/kiln.h>
+#include <kiln/core.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>

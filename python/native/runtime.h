@@ -1,7 +1,7 @@
 // The C API's handles.
 #pragma once
 
-#include <kiln/kiln.h>
+#include <kiln/core.h>
 #include <nanobind/nanobind.h>
 
 #include <cstddef>

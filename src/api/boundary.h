@@ -1,7 +1,7 @@
 // What every function of the C API does at its edge: check pointers, and let no exception out.
 #pragma once
 
-#include <kiln/kiln.h>
+#include <kiln/core.h>
 
 #include <cstddef>
 #include <cstring>

@@ -1,4 +1,4 @@
-#include <kiln/kiln.h>
+#include <kiln/core.h>
 
 #include <algorithm>
 #include <array>
@@ -14,9 +14,9 @@
 #include <vector>
 
 #include "api/boundary.h"
+#include "api/op_handle.h"
 #include "cache/store.h"
 #include "driver/context.h"
-#include "ops/repack/operation.h"
 #include "runtime/descriptor_recorder.h"
 #include "runtime/loaded_operation.h"
 #include "runtime/serving_plan.h"
@@ -32,12 +32,6 @@ struct kiln_runtime {
   bool dependent_launch;
   std::chrono::duration<double> tune_budget;
   kiln::StopQuery stop;
-};
-
-struct kiln_op {
-  kiln::LoadedOperation loaded;
-  std::string family;
-  bool dependent_launch;
 };
 
 namespace kiln::api {
@@ -185,24 +179,6 @@ Limits checked_limits(const kiln_limits& limits) {
           .max_requests = limits.max_requests > 0 ? limits.max_requests : limits.max_tokens};
 }
 
-const kiln_op& required_op(const kiln_op* op) {
-  return required(op, "op", "an operation from kiln_op_create");
-}
-
-template <typename Args>
-kiln_status run(std::string_view family, const char* args_type, const kiln_op* handle,
-                const Args* args, void* workspace, std::size_t workspace_bytes, void* stream) {
-  return guarded([&] {
-    const kiln_op& op = required_op(handle);
-    if (op.family != family) {
-      fail(KILN_INVALID_ARGUMENT, "op was created as \"{0}\", not \"{1}\"; call kiln_{0}_run",
-           op.family, family);
-    }
-    op.loaded.run(&required_struct(args, "args", args_type), workspace, workspace_bytes,
-                  {static_cast<CUstream>(stream), op.dependent_launch});
-  });
-}
-
 }  // namespace
 }  // namespace kiln::api
 
@@ -252,58 +228,6 @@ kiln_status kiln_op_workspace_size(const kiln_op* op, const kiln_limits* limits,
         api::checked_limits(api::required_struct(limits, "limits", "kiln_limits"));
     *bytes = api::required_op(op).loaded.workspace_bytes(checked);
   });
-}
-
-kiln_status kiln_repack_size(const kiln_op* op, size_t* bytes) {
-  return api::guarded([&] {
-    api::required(bytes, "bytes", "the address of a size_t") = 0;
-    if (const std::string& family = api::required_op(op).family; family != "repack") {
-      kiln::fail(KILN_INVALID_ARGUMENT, R"(op was created as "{}"; pass one created as "repack")",
-                 family);
-    }
-    *bytes = kiln::repack::packed_bytes(op->loaded.operation().descriptor());
-  });
-}
-
-kiln_status kiln_attention_run(const kiln_op* op, const kiln_attention_args* args, void* workspace,
-                               size_t workspace_bytes, void* stream) {
-  return api::run("attention", "kiln_attention_args", op, args, workspace, workspace_bytes, stream);
-}
-
-kiln_status kiln_mla_run(const kiln_op* op, const kiln_mla_args* args, void* workspace,
-                         size_t workspace_bytes, void* stream) {
-  return api::run("mla", "kiln_mla_args", op, args, workspace, workspace_bytes, stream);
-}
-
-kiln_status kiln_append_run(const kiln_op* op, const kiln_append_args* args, void* workspace,
-                            size_t workspace_bytes, void* stream) {
-  return api::run("append", "kiln_append_args", op, args, workspace, workspace_bytes, stream);
-}
-
-kiln_status kiln_merge_run(const kiln_op* op, const kiln_merge_args* args, void* workspace,
-                           size_t workspace_bytes, void* stream) {
-  return api::run("merge", "kiln_merge_args", op, args, workspace, workspace_bytes, stream);
-}
-
-kiln_status kiln_route_run(const kiln_op* op, const kiln_route_args* args, void* workspace,
-                           size_t workspace_bytes, void* stream) {
-  return api::run("route", "kiln_route_args", op, args, workspace, workspace_bytes, stream);
-}
-
-kiln_status kiln_grouped_gemm_run(const kiln_op* op, const kiln_grouped_gemm_args* args,
-                                  void* workspace, size_t workspace_bytes, void* stream) {
-  return api::run("grouped_gemm", "kiln_grouped_gemm_args", op, args, workspace, workspace_bytes,
-                  stream);
-}
-
-kiln_status kiln_repack_run(const kiln_op* op, const kiln_repack_args* args, void* workspace,
-                            size_t workspace_bytes, void* stream) {
-  return api::run("repack", "kiln_repack_args", op, args, workspace, workspace_bytes, stream);
-}
-
-kiln_status kiln_moe_run(const kiln_op* op, const kiln_moe_args* args, void* workspace,
-                         size_t workspace_bytes, void* stream) {
-  return api::run("moe", "kiln_moe_args", op, args, workspace, workspace_bytes, stream);
 }
 
 void kiln_op_destroy(kiln_op* op) { delete op; }

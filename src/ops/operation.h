@@ -1,6 +1,6 @@
 #pragma once
 
-#include <kiln/kiln.h>
+#include <kiln/core.h>
 
 #include <cstddef>
 #include <cstdint>

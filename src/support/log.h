@@ -1,7 +1,7 @@
 #pragma once
 
 #include <fmt/format.h>
-#include <kiln/kiln.h>
+#include <kiln/core.h>
 
 #include <string_view>
 #include <utility>

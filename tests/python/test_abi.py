@@ -6,7 +6,8 @@ import pytest
 
 from shell import ROOT, run
 
-HEADER = re.sub(r"/\*.*?\*/", "", (ROOT / "include/kiln/kiln.h").read_text(), flags=re.DOTALL)
+SOURCE = "".join(path.read_text() for path in sorted((ROOT / "include/kiln").glob("*.h")))
+HEADER = re.sub(r"/\*.*?\*/", "", SOURCE, flags=re.DOTALL)
 
 
 def one_line(text):

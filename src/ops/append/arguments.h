@@ -1,6 +1,6 @@
 #pragma once
 
-#include <kiln/kiln.h>
+#include <kiln/attention.h>
 
 #include "ops/append/descriptor.h"
 #include "ops/operation.h"

@@ -1,7 +1,7 @@
 // A descriptor's "mask" and "score", and the "inputs" that they read.
 #pragma once
 
-#include <kiln/kiln.h>
+#include <kiln/attention.h>
 
 #include "descriptor/fields.h"
 #include "variants/inputs.h"

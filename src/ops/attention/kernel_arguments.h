@@ -1,7 +1,7 @@
 // The caller's checked tensors, as the kernels take them.
 #pragma once
 
-#include <kiln/kiln.h>
+#include <kiln/attention.h>
 
 #include "attention/params.h"
 #include "ops/attention/descriptor.h"

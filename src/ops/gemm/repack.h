@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "driver/kernel.h"
-#include "kiln/kiln.h"
+#include "kiln/moe.h"
 #include "ops/gemm/shape.h"
 
 namespace kiln::gemm {

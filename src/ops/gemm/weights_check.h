@@ -1,7 +1,7 @@
 // The argument checks that every user of a projection shares. They allocate only to throw.
 #pragma once
 
-#include <kiln/kiln.h>
+#include <kiln/moe.h>
 
 #include <cstdint>
 

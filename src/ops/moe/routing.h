@@ -1,7 +1,7 @@
 // The host's side of templates/moe/route.cuh.
 #pragma once
 
-#include <kiln/kiln.h>
+#include <kiln/moe.h>
 
 #include <vector>
 

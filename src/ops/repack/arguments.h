@@ -1,6 +1,6 @@
 #pragma once
 
-#include <kiln/kiln.h>
+#include <kiln/moe.h>
 
 #include "ops/operation.h"
 #include "ops/repack/descriptor.h"
