@@ -1,5 +1,7 @@
 #include "reference/append_problem.h"
 
+#include <kiln/attention.h>
+
 #include <array>
 #include <limits>
 #include <numeric>

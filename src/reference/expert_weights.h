@@ -1,5 +1,7 @@
 #pragma once
 
+#include <kiln/moe.h>
+
 #include <string>
 #include <vector>
 

@@ -1,6 +1,8 @@
 // Test values for the inputs that a descriptor's expressions read, and the reference's programs.
 #pragma once
 
+#include <kiln/attention.h>
+
 #include <random>
 
 #include "ops/attention/descriptor.h"

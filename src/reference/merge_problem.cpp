@@ -1,5 +1,7 @@
 #include "reference/merge_problem.h"
 
+#include <kiln/attention.h>
+
 #include <limits>
 
 #include "descriptor/tensor_check.h"

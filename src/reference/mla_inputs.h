@@ -1,5 +1,7 @@
 #pragma once
 
+#include <kiln/attention.h>
+
 #include <random>
 
 #include "reference/host_tensor.h"

@@ -1,6 +1,7 @@
 #include "reference/route_problem.h"
 
 #include <fmt/format.h>
+#include <kiln/moe.h>
 
 #include <cmath>
 

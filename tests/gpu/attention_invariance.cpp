@@ -1,5 +1,6 @@
 // With batch_invariant, one prompt's bits are the same however it is batched, cut, paged and tiled.
 #include <fmt/ranges.h>
+#include <kiln/attention.h>
 
 #include <algorithm>
 #include <deque>

@@ -1,3 +1,5 @@
+#include <kiln/attention.h>
+
 #include <cmath>
 
 #include "descriptor/tensor_check.h"

@@ -1,4 +1,6 @@
 // MLA against the reference, and against itself bit for bit.
+#include <kiln/attention.h>
+
 #include <algorithm>
 #include <array>
 #include <catch2/generators/catch_generators.hpp>

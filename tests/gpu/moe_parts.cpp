@@ -1,4 +1,6 @@
 // A layer cut into ranks, shards, operations or batches gives what the whole does.
+#include <kiln/moe.h>
+
 #include <algorithm>
 #include <deque>
 

@@ -1,4 +1,6 @@
 // The 4-bit repacks are checked by the products that read them.
+#include <kiln/moe.h>
+
 #include <numeric>
 
 #include "descriptor/tensor_check.h"

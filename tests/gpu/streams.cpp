@@ -1,4 +1,6 @@
 // Runs as an engine issues them: from graphs, back to back, and on several streams.
+#include <kiln/kiln.h>
+
 #include <algorithm>
 #include <cmath>
 

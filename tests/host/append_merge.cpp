@@ -1,4 +1,6 @@
 // Descriptors, configs and arguments of the operations around attention.
+#include <kiln/attention.h>
+
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <cmath>

@@ -1,5 +1,7 @@
 #include "ops/moe/arguments.h"
 
+#include <kiln/moe.h>
+
 #include <catch2/catch_test_macros.hpp>
 
 #include "ops/gemm/repack.h"

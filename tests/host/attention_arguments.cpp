@@ -1,3 +1,5 @@
+#include <kiln/attention.h>
+
 #include <catch2/catch_test_macros.hpp>
 #include <cmath>
 

@@ -1,4 +1,6 @@
 // Expressions as descriptors and runs meet them.
+#include <kiln/attention.h>
+
 #include <catch2/catch_test_macros.hpp>
 
 #include "driver/context.h"

@@ -1,3 +1,5 @@
+#include <kiln/attention.h>
+
 #include <algorithm>
 #include <array>
 #include <catch2/catch_test_macros.hpp>

@@ -1,3 +1,5 @@
+#include <kiln/moe.h>
+
 #include <catch2/catch_test_macros.hpp>
 
 #include "driver/context.h"

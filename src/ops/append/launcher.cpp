@@ -1,5 +1,7 @@
 #include "ops/append/launcher.h"
 
+#include <kiln/attention.h>
+
 #include <algorithm>
 
 #include "append/params.h"

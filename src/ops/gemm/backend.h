@@ -1,6 +1,8 @@
 // A way to run one projection over rows grouped by expert.
 #pragma once
 
+#include <kiln/moe.h>
+
 #include <functional>
 #include <memory>
 #include <span>

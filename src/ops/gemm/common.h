@@ -1,6 +1,8 @@
 // What every backend renders and passes alike.
 #pragma once
 
+#include <kiln/moe.h>
+
 #include <vector>
 
 #include "descriptor/tensor.h"

@@ -1,5 +1,7 @@
 #include "ops/mla/launcher.h"
 
+#include <kiln/attention.h>
+
 #include <algorithm>
 #include <numbers>
 
