@@ -7,6 +7,7 @@
 
 #include <kiln/attention.h>
 #include <kiln/core.h>
+#include <kiln/delta_rule.h>
 #include <kiln/moe.h>
 
 #endif

@@ -61,6 +61,12 @@ kiln_status kiln_merge_run(const kiln_op* op, const kiln_merge_args* args, void*
   return api::run("merge", "kiln_merge_args", op, args, workspace, workspace_bytes, stream);
 }
 
+kiln_status kiln_delta_rule_run(const kiln_op* op, const kiln_delta_rule_args* args,
+                                void* workspace, size_t workspace_bytes, void* stream) {
+  return api::run("delta_rule", "kiln_delta_rule_args", op, args, workspace, workspace_bytes,
+                  stream);
+}
+
 kiln_status kiln_route_run(const kiln_op* op, const kiln_route_args* args, void* workspace,
                            size_t workspace_bytes, void* stream) {
   return api::run("route", "kiln_route_args", op, args, workspace, workspace_bytes, stream);

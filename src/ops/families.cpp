@@ -21,6 +21,8 @@ constexpr std::array kFamilies = {Family{"attention", attention::make_operation}
                                   Family{"mla", mla::make_operation},
                                   Family{"append", append::make_operation},
                                   Family{"merge", merge::make_operation},
+                                  Family{"delta_rule", delta_rule::make_operation},
+                                  Family{"kda", delta_rule::make_operation},
                                   Family{"moe", moe::make_operation},
                                   Family{"route", route::make_operation},
                                   Family{"grouped_gemm", grouped_gemm::make_operation},

@@ -5,6 +5,7 @@
 #include "ops/route/descriptor.h"
 #include "reference/append_problem.h"
 #include "reference/attention_problem.h"
+#include "reference/delta_rule_problem.h"
 #include "reference/grouped_gemm_problem.h"
 #include "reference/merge_problem.h"
 #include "reference/mla_problem.h"
@@ -60,6 +61,26 @@ constexpr Family kMla{
           return reference::mla_kernels(mla::parse_descriptor(descriptor));
         },
     .limits = [](const Json& workload) { return reference::parse_mla_workload(workload).limits(); },
+};
+
+constexpr Family kDeltaRule{
+    .op = "delta_rule",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_delta_rule_problem(delta_rule::parse_descriptor(descriptor),
+                                                    reference::parse_delta_rule_workload(workload),
+                                                    load);
+        },
+    .edge_workloads =
+        [](const Json& descriptor) {
+          return reference::delta_rule_edge_workloads(delta_rule::parse_descriptor(descriptor));
+        },
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::delta_rule_kernels(delta_rule::parse_descriptor(descriptor));
+        },
+    .limits =
+        [](const Json& workload) { return reference::parse_delta_rule_workload(workload).limits(); },
 };
 
 // For a reference that runs on the host.
@@ -149,9 +170,10 @@ constexpr Family kGroupedGemm{
 const Family& family_of(const Json& descriptor) {
   const Json& op = descriptor.at("op");
   for (const Family* family :
-       {&kAttention, &kMla, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
+       {&kAttention, &kMla, &kDeltaRule, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
+  if (op == "kda") return kDeltaRule;
   if (op == "repack") {
     fail(
         KILN_UNSUPPORTED,
@@ -165,7 +187,7 @@ const Family& family_of(const Json& descriptor) {
 std::string implied_op(const Json& workload) {
   if (workload.contains("latent_dim")) return "mla";
   if (workload.contains("tokens") || workload.contains("experts")) return "moe";
-  if (workload.contains("heads")) return "kda";
+  if (workload.contains("heads")) return "delta_rule";
   return "attention";
 }
 

@@ -10,8 +10,9 @@
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
+template <bool kBf16 = kIsBf16>
 KILN_DEVICE void mma(float* d, const u32* a, const u32* b) {
-  if constexpr (kIsBf16) {
+  if constexpr (kBf16) {
     KILN_MMA("bf16");
   } else {
     KILN_MMA("f16");

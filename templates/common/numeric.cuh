@@ -50,9 +50,10 @@ KILN_DEVICE float fp16_to_float(unsigned short bits) {
 }
 
 // Two elements in a register; `low` lands at the lower address.
+template <bool kBf16 = kIsBf16>
 KILN_DEVICE u32 pack(float low, float high) {
   u32 pair;
-  if constexpr (kIsBf16) {
+  if constexpr (kBf16) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -31,7 +31,12 @@ struct Barrier {
         "{\n"
         ".reg .pred ended;\n"
         "retry:\n"
+#if __CUDA_ARCH__ >= 900
         "mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;\n"
+#else
+        "mbarrier.test_wait.parity.shared.b64 ended, [%0], %1;\n"
+        "@!ended nanosleep.u32 20;\n"
+#endif
         "@!ended bra retry;\n"
         "}" ::"r"(address),
         "r"(parity)

@@ -1,0 +1,89 @@
+// The channels of q, k and v that a block reads, and their short convolution.
+#pragma once
+
+#include "common/meeting.cuh"
+#include "delta_rule/gates.cuh"
+
+constexpr int kGroup = kValueHeads / kHeads;  // value heads that share a q and a k
+constexpr int kHistory = kConvTaps > 0 ? kConvTaps - 1 : 0;  // earlier inputs that a token sees
+
+// A block's share of one request: a value head, or some of its columns.
+struct Share {
+  Request request;
+  int value_head;
+  int first_column = 0;
+
+  KILN_DEVICE int head() const { return value_head / kGroup; }
+};
+
+// A block numbers its channels from q's, through k's, to its columns of v.
+struct Channel {
+  const Element* inputs;  // of the request's first token
+  i64 token_stride;
+  int index;  // in conv_weight and conv_state
+
+  KILN_DEVICE Channel(const Params& params, const Share& share, int channel) {
+    const int token = share.request.first_token;
+    if (channel < 2 * kHeadDim) {
+      const TokenArray& array = channel < kHeadDim ? params.q : params.k;
+      inputs = at(array, token, share.head()) + channel % kHeadDim;
+      token_stride = array.strides[0];
+      index = (channel / kHeadDim * kHeads + share.head()) * kHeadDim + channel % kHeadDim;
+    } else {
+      const int column = share.first_column + channel - 2 * kHeadDim;
+      inputs = at(params.v, token, share.value_head) + column;
+      token_stride = params.v.strides[0];
+      index = 2 * kHeads * kHeadDim + share.value_head * kValueDim + column;
+    }
+  }
+
+  // Positions count from the request's first token, and reach back to -kHistory.
+  KILN_DEVICE Element input(const Params& params, const Request& request, int position) const {
+    const bool is_new = kHistory == 0 || position >= 0;
+    const Element* source =
+        is_new ? inputs + position * token_stride
+               : at(params.conv_state, request.slot, index, request.accepted + kHistory + position);
+    return (is_new ? position < request.length : request.has_state) ? *source : 0;
+  }
+
+  KILN_DEVICE float weight(const Params& params, int tap) const {
+    return to_float(*at(params.conv_weight, index, tap));
+  }
+};
+
+// `inputs` ends with the token's own.
+KILN_DEVICE float convolve(const float* inputs, const float* weights) {
+  float sum = 0;
+#pragma unroll
+  for (int tap = 0; tap <= kHistory; ++tap) sum = fmaf(inputs[tap], weights[tap], sum);
+  return silu(sum);
+}
+
+// Leaves in conv_state the inputs before the request's drafts, and then those. For a whole block,
+// after a barrier that follows its last read of conv_state. Several blocks may read one head's q
+// and k there, so the last of them writes.
+template <int kColumns>
+KILN_DEVICE void advance_conv_state(const Params& params, const Share& share) {
+  constexpr int kReaders = kGroup * kValueDim / kColumns;
+  const Request& request = share.request;
+  bool is_last = true;
+  if constexpr (kReaders > 1) {
+    u64* meeting = params.meetings + i64{request.index} * kHeads + share.head();
+    is_last = __syncthreads_or(threadIdx.x == 0 && arrives_last(meeting, kReaders));
+  }
+  for (int c = threadIdx.x + (is_last ? 0 : 2 * kHeadDim); c < 2 * kHeadDim + kColumns;
+       c += kThreads) {
+    const Channel channel(params, share, c);
+    Element window[kHistory + kDraftTokens + 1];
+#pragma unroll
+    for (int i = 0; i < kHistory + kDraftTokens; ++i) {
+      window[i] = channel.input(params, request, request.committed() - kHistory + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kHistory + kDraftTokens; ++i) {
+      if (i < kHistory + request.drafts) {
+        *at(params.conv_state, request.slot, channel.index, i) = window[i];
+      }
+    }
+  }
+}

@@ -1,0 +1,97 @@
+// The delta rule's kernel arguments and shared-memory sizes, shared by host and device. Strides are
+// in elements.
+#pragma once
+
+namespace kiln::delta_rule {
+
+constexpr int kChunkTokens = 16;
+
+// The longest request that goes token by token where the chunk kernel runs too.
+constexpr int kLongestStep = 16;
+
+enum OutNorm : unsigned char { kNoNorm, kSigmoidGated, kSiluGated };
+
+// A tensor whose last axis, if it has one more than these, is contiguous.
+template <typename T, int kAxes>
+struct Array {
+  T* data;
+  long long strides[kAxes];  // NOLINT(*-avoid-c-arrays): device code has no std::array
+};
+
+using TokenArray = Array<unsigned short, 2>;  // [tokens, heads, ...]
+
+struct Batch {
+  const int* q_starts;
+  const int* state_slots;
+  const int* has_state;  // may be null
+  const int* draft_lens;
+  const int* accepted_lens;
+  int requests;
+  int tokens;
+  int slots;
+  bool has_chunk_kernel;
+};
+
+// The requests that the chunk kernel serves, the longest first.
+struct Queue {
+  int requests;
+  int claimed;  // items, beyond each block's first
+};
+
+struct Params {
+  Batch batch;
+  TokenArray q, k, v, gate, beta, out, out_gate;
+  const float* a_log;
+  Array<float, 1> gate_bias;
+  const unsigned short* norm_weight;
+  Array<void, 3> state;
+  Array<float, 3> drafts;
+  Array<unsigned short, 2> conv_weight;
+  Array<unsigned short, 3> conv_state;
+  float scale;
+  float gate_bound;
+  float norm_eps;
+  Queue* queue;
+  int* queued_requests;
+  unsigned long long* meetings;  // [requests, heads]
+};
+
+// One chunk on its way through a block that serves `columns` of a value head: offsets in bytes.
+// chunk.cu says what the parts are. Rows are padded or swizzled against bank conflicts.
+struct StageLayout {
+  static constexpr int kSolverPitch = 48;
+
+  int head_dim;
+  int columns;
+
+  [[nodiscard]] constexpr int value_pitch() const { return 2 * columns + 16; }
+
+  [[nodiscard]] constexpr int queries() const { return 0 * tile_bytes(); }
+  [[nodiscard]] constexpr int keys() const { return 1 * tile_bytes(); }
+  [[nodiscard]] constexpr int carried_keys() const { return 2 * tile_bytes(); }
+  [[nodiscard]] constexpr int values() const { return 3 * tile_bytes(); }
+  [[nodiscard]] constexpr int decays() const { return values() + kChunkTokens * value_pitch(); }
+  [[nodiscard]] constexpr int solver() const { return decays() + 4 * head_dim; }
+  [[nodiscard]] constexpr int query_scores() const {
+    return solver() + kChunkTokens * kSolverPitch;
+  }
+  [[nodiscard]] constexpr int key_scores() const {
+    return query_scores() + 2 * kChunkTokens * kChunkTokens;
+  }
+  [[nodiscard]] constexpr int bytes() const {
+    return key_scores() + 4 * kChunkTokens * kChunkTokens;
+  }
+
+  // Ahead of the stages: barriers, the next item, the gate's biases, the convolution's weights.
+  static constexpr int kBarrierBytes = 256;
+  static constexpr int kControlBytes = kBarrierBytes + 128;
+  [[nodiscard]] constexpr int conv_weights() const { return kControlBytes + 4 * head_dim; }
+  [[nodiscard]] constexpr int first_stage(int conv_taps) const {
+    return conv_weights() + 4 * conv_taps * (2 * head_dim + columns);
+  }
+
+ private:
+  [[nodiscard]] constexpr int tile_bytes() const { return 2 * kChunkTokens * head_dim; }
+};
+
+}  // namespace kiln::delta_rule
