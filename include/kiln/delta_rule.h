@@ -26,13 +26,15 @@ typedef struct kiln_delta_rule_args {
   const DLTensor* gate_bias; /* float32, shaped as one token of `gate`; its last axis contiguous */
   /* Read and written: [slots, value_heads, value_dim, head_dim] of "state_dtype". */
   const DLTensor* state;
-  /* int32 [requests + 1], ascending: request r owns rows q_starts[r] to q_starts[r + 1] - 1. */
+  /* int32 [requests + 1], ascending: request r owns rows q_starts[r] to q_starts[r + 1] - 1. A
+   * request that has no rows and accepts no drafts keeps its slot as it is. NULL: each row is a
+   * request, as in a decode step. */
   const DLTensor* q_starts;
-  /* int32 [requests]. No two requests share a slot. A negative slot, or one beyond the pool, marks a
-   * padding request, which is skipped. */
+  /* int32 [requests], any stride: each request's own slot. One outside the pool, such as -1, marks
+   * a padding request. NULL: request r has slot r. */
   const DLTensor* state_slots;
-  /* Optional: int32 [requests]. Where it is 0 the request starts from zeros, and its slot may hold
-   * anything. NULL: every request has a state. */
+  /* bool, uint8 or int32 [requests], any stride. Where it is 0 the request starts from zeros, and
+   * its slot may hold anything. NULL: every request has a state. */
   const DLTensor* has_state;
   float scale; /* of q after its norm, positive; 0: 1 / sqrt(head_dim) */
   /* Optional: the longest request. It picks the kernels to launch, so a wrong value costs time,

@@ -108,6 +108,34 @@ class Op:
         workspace: Tensor | None = None,
         stream: Stream | int | None = None,
     ) -> None: ...
+    @overload  # delta_rule
+    def run(
+        self,
+        *,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        gate: Tensor,
+        beta: Tensor,
+        out: Tensor,
+        a_log: Tensor,
+        gate_bias: Tensor,
+        state: Tensor,
+        q_starts: Tensor | None = None,
+        state_slots: Tensor | None = None,
+        has_state: Tensor | None = None,
+        scale: float = 0,
+        max_q_len: int = 0,
+        conv_weight: Tensor | None = None,
+        conv_state: Tensor | None = None,
+        out_gate: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        draft_lens: Tensor | None = None,
+        accepted_lens: Tensor | None = None,
+        drafts: Tensor | None = None,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
     @overload  # moe
     def run(
         self,

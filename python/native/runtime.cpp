@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
 #include <string_view>
 
 #include "errors.h"
@@ -27,7 +28,8 @@ const char* text_or_null(const std::optional<std::string>& text) {
 const Family& family_of(const std::string& descriptor) {
   const nb::object fields =
       nb::module_::import_("json").attr("loads")(nb::bytes(descriptor.c_str()));
-  const auto name = nb::cast<std::string>(fields["op"]);
+  auto name = nb::cast<std::string>(fields["op"]);
+  if (name == "kda") name = "delta_rule";
   for (const Family& family : families()) {
     if (family.name == name) return family;
   }
@@ -142,8 +144,10 @@ void Op::run(const nb::kwargs& keywords) const {
     workspace = tensors.view(given_workspace, "workspace", Access::kWrite);
     bytes = bytes_of_workspace(*workspace, device_);
   } else if (const kiln_limits limits = arguments.limits();
-             limits.max_tokens > 0 && exchange != nullptr && stream == frameworks_stream) {
-    bytes = workspace_size(limits.max_tokens, limits.max_requests);
+             limits.max_tokens + limits.max_requests > 0 && exchange != nullptr &&
+             stream == frameworks_stream) {
+    // Requests without tokens may still have drafts to accept.
+    bytes = workspace_size(std::max<std::int64_t>(limits.max_tokens, 1), limits.max_requests);
     if (bytes > 0) workspace = tensors.allocate(*exchange, device_, bytes);
   }
   void* const address =

@@ -20,6 +20,8 @@ constexpr std::string_view kRows = R"([
   [["glm", "glm4", "glm4_moe", "glm4v_moe"], {"partial_rotary_factor": 0.5}],
   [["qwen3_next", "qwen3_5", "qwen3_5_moe"],
    {"partial_rotary_factor": 0.25, "head_dim": 256, "full_attention_interval": 4}],
+  [["glm5_next"], {"linear_lower_bound": -5}],
+  [["olmo_hybrid"], {"linear_allow_neg_eigval": true}],
   [["bloom", "mpt"], {"alibi": true}],
   [["minicpm3"], {"v_head_dim": 64}],
   [["falcon", "gpt_bigcode"], {"multi_query": true}],

@@ -17,7 +17,7 @@ DeltaRuleBatch::DeltaRuleBatch(const delta_rule::Descriptor& descriptor,
   if (seed != 0) shuffle(lengths);
   std::vector<int> slots(slots_for(workload));
   std::iota(slots.begin(), slots.end(), 0);
-  shuffle(slots);
+  if (!workload.implicit) shuffle(slots);
 
   const int most_drafts = std::min(workload.drafts, descriptor.draft_tokens);
   for (std::size_t i = 0; i < lengths.size(); ++i) {

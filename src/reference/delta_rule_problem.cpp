@@ -116,8 +116,10 @@ class DeltaRuleProblem final : public Problem {
   void redraw(std::uint64_t seed, CUstream stream) override {
     draws_ = hash(seed);
     batch_ = DeltaRuleBatch(descriptor_, workload_, seed);
-    q_starts_.assign(batch_.q_starts, stream);
-    state_slots_.assign(batch_.state_slots, stream);
+    if (!workload_.implicit) {
+      q_starts_.assign(batch_.q_starts, stream);
+      state_slots_.assign(batch_.state_slots, stream);
+    }
     if (workload_.states != "all") has_state_.assign(batch_.has_state, stream);
     if (descriptor_.draft_tokens > 0) {
       draft_lens_.assign(batch_.draft_lens, stream);
@@ -376,6 +378,7 @@ class DeltaRuleProblem final : public Problem {
       const std::vector<Bits> bits = tensor->download(stream);
       const Strided layout = tensor->input().layout;
       for (const DeltaRequest& request : batch_.served) {
+        if (request.is_idle()) continue;
         for (Index c = 0; c < layout.groups * layout.width; ++c) {
           const auto input = [&](int position) -> double {
             const Bits value = bits[layout.offset(request.first_token + position, c / layout.width) +

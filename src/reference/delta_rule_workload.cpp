@@ -1,5 +1,6 @@
 #include "reference/delta_rule_workload.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "descriptor/fields.h"
@@ -49,25 +50,32 @@ DeltaRuleWorkload parse_delta_rule_workload(const Json& workload) {
   std::vector<int> lengths = parse_lengths(workload);
   const Json options = workload.value("options", Json::object());
   const Fields fields(options, "delta_rule workload's options",
-                      {"decays", "betas", "alike_keys", "states", "strided", "padding",
+                      {"decays", "betas", "alike_keys", "states", "strided", "padding", "implicit",
                        "padded_tokens", "drafts", "max_q_len", "scale"});
-  return {.lengths = std::move(lengths),
+  DeltaRuleWorkload parsed{.lengths = std::move(lengths),
           .decays = fields.choice("decays", {"normal", "strongest", "weak", "none", "erratic"}),
           .betas = fields.choice("betas", {"normal", "full", "faint"}),
           .alike_keys = fields.boolean("alike_keys", false),
           .states = fields.choice("states", {"all", "some", "none"}),
           .strided = fields.boolean("strided", false),
           .padding = fields.boolean("padding", false),
+          .implicit = fields.boolean("implicit", false),
           .padded_tokens = fields.integer("padded_tokens", kLengths, 0),
           .drafts = fields.integer("drafts", kLengths, 0),
           .max_q_len = fields.integer("max_q_len", {.min = -1, .max = kMaxTotal}, -1),
           .scale = static_cast<float>(fields.number("scale", 0, 1e3, 0))};
+  if (parsed.implicit && (parsed.padding || parsed.padded_tokens > 0 ||
+                          std::ranges::any_of(parsed.lengths, [](int q) { return q != 1; }))) {
+    fields.invalid("implicit", "it needs requests of one token each, and no padding");
+  }
+  return parsed;
 }
 
 std::vector<Json> delta_rule_edge_workloads(const delta_rule::Descriptor& descriptor) {
   const std::vector<int> ragged = {63, 0, 65, 1, 300, 5};
   std::vector<Json> workloads = {
       named("one-decode", {1}),
+      named("implicit-decodes", {1, 1, 1, 1, 1}, R"({"implicit": true, "states": "some"})"),
       named("first-tokens", {1, 2, 3, 0}, R"({"states": "none"})"),
       named("one-prompt", {700}, R"({"states": "none", "max_q_len": 0})"),
       named("no-requests", {}),

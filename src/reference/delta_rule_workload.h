@@ -18,6 +18,7 @@ struct DeltaRuleWorkload {
   std::string states;       // which requests have one: "all", "some" or "none"
   bool strided = false;     // gaps between heads, tokens and slots, as in slices of wider tensors
   bool padding = false;     // every third request has a slot outside the pool
+  bool implicit = false;    // no q_starts or state_slots; every request must have one token
   int padded_tokens = 0;    // rows of no request, after the last
   int drafts = 0;           // of each request, at most
   int max_q_len = 0;        // -1: the true one

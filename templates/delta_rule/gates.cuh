@@ -8,7 +8,6 @@
 // tanh.approx would save an instruction, but its absolute error is a weak gate's whole decay.
 KILN_DEVICE float sigmoid_of_minus_log2(float x) { return fast_reciprocal(1 + fast_exp2(x)); }
 KILN_DEVICE float sigmoid(float x) { return sigmoid_of_minus_log2(-kLog2E * x); }
-KILN_DEVICE float silu(float x) { return x * sigmoid(x); }
 
 // log2(1 + 2^x), to a small relative error even where it is tiny.
 KILN_DEVICE float softplus_log2(float x) {

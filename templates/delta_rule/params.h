@@ -2,6 +2,8 @@
 // in elements.
 #pragma once
 
+#include "common/state_batch.h"
+
 namespace kiln::delta_rule {
 
 constexpr int kChunkTokens = 16;
@@ -20,15 +22,9 @@ struct Array {
 
 using TokenArray = Array<unsigned short, 2>;  // [tokens, heads, ...]
 
-struct Batch {
-  const int* q_starts;
-  const int* state_slots;
-  const int* has_state;  // may be null
+struct Batch : StateBatch {
   const int* draft_lens;
   const int* accepted_lens;
-  int requests;
-  int tokens;
-  int slots;
   bool has_chunk_kernel;
 };
 

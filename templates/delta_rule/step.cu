@@ -215,8 +215,7 @@ struct OutputChunk {
 
 KILN_DEVICE void serve(const Params& params, const Share& share) {
   const Request& request = share.request;
-  const bool stays = request.has_state && request.length == 0 && request.accepted == 0;
-  if (request.is_padding || stays || request.goes_in_chunks(params.batch)) return;
+  if (request.is_idle() || request.goes_in_chunks(params.batch)) return;
 
   const PooledState pooled(params, request.slot, share.value_head);
   State state;

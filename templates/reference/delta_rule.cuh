@@ -15,6 +15,8 @@ struct DeltaRequest {
   bool has_state = false;
   int drafts = 0;
   int accepted = 0;
+
+  [[nodiscard]] KILN_PORTABLE bool is_idle() const { return length == 0 && accepted == 0; }
 };
 
 struct DeltaInput {
@@ -169,6 +171,7 @@ KILN_PORTABLE void recur(const DeltaParams& p, Index thread) {
   const Index channel = thread % p.value_dim;
   const Index head = thread / p.value_dim % p.value_heads;
   const DeltaRequest request = p.requests[thread / p.value_dim / p.value_heads];
+  if (request.is_idle()) return;
   // The pool's first slot is a margin.
   float* pooled = p.pool.expected +
                   (((request.slot + 1) * p.pool.heads + head) * p.value_dim + channel) * p.pool.width;

@@ -61,6 +61,7 @@ TEST_CASE_METHOD(ScratchRuntime, "null arguments are named", "[api]") {
   check_invalid(kiln_merge_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");
   check_invalid(kiln_op_supported(nullptr, "sm_90a"), "descriptor is NULL");
   check_invalid(kiln_moe_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");
+  check_invalid(kiln_delta_rule_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");
   check_invalid(kiln_route_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");
   check_invalid(kiln_grouped_gemm_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");
   check_invalid(kiln_repack_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");

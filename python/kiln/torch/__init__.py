@@ -4,7 +4,8 @@ They run on the current stream, take their workspace from PyTorch's allocator, a
 `torch.compile` and in CUDA graphs. Each descriptor is made ready once for each GPU, on first use.
 """
 
+from kiln.torch._delta_rule import delta_rule
 from kiln.torch._dispatch import describe, prepare, run
 from kiln.torch._functions import append, attention, moe
 
-__all__ = ["append", "attention", "describe", "moe", "prepare", "run"]
+__all__ = ["append", "attention", "delta_rule", "describe", "moe", "prepare", "run"]

@@ -120,8 +120,9 @@ def _outline(descriptor: str) -> tuple[str, tuple[str, ...]]:
     """The family, and the names of the declared inputs."""
     try:
         fields = json.loads(descriptor)
-        _native.FIELDS[fields["op"]]
-        return fields["op"], tuple(fields.get("inputs", ()))
+        family = "delta_rule" if fields["op"] == "kda" else fields["op"]
+        _native.FIELDS[family]
+        return family, tuple(fields.get("inputs", ()))
     except (ValueError, KeyError, TypeError):
         kiln.check_supported(descriptor, "sm_90a")  # says what is wrong with it
         raise

@@ -18,7 +18,7 @@ void check_size(const Limits& batch, const Descriptor& descriptor) {
          batch.max_tokens, kMaxTokens);
   }
   if (batch.max_requests * descriptor.value_heads > kMaxRequestHeads) {
-    fail(KILN_INVALID_ARGUMENT, "state_slots has {} requests; split it into runs of at most {}",
+    fail(KILN_INVALID_ARGUMENT, "the batch has {} requests; split it into runs of at most {}",
          batch.max_requests, kMaxRequestHeads / descriptor.value_heads);
   }
 }
@@ -73,12 +73,20 @@ Limits validate_arguments(const Descriptor& descriptor, const kiln_delta_rule_ar
                      kVectorRows,
                      kWrite});
   const Axis slots{"slots", args.state->shape[0]};
-  check(args.state_slots, {"state_slots", {kInt32}, {{"requests"}}, kContiguousRows});
-  const Axis requests{"requests", args.state_slots->shape[0]};
-  check(args.q_starts,
-        {"q_starts", {kInt32}, {{"requests + 1", requests.extent + 1}}, kContiguousRows});
+  Axis requests{"requests", tokens.extent};
+  if (args.q_starts != nullptr) {
+    check(args.q_starts, {"q_starts", {kInt32}, {{"requests + 1"}}, kContiguousRows});
+    requests.extent = args.q_starts->shape[0] - 1;
+    if (requests.extent < 0) fail(KILN_INVALID_ARGUMENT, "q_starts is empty; pass [requests + 1]");
+  }
+  if (args.state_slots != nullptr) {
+    check(args.state_slots, {"state_slots", {kInt32}, {requests}});
+  } else if (slots.extent < requests.extent) {
+    fail(KILN_INVALID_ARGUMENT, "state has {} slots for {} requests; pass state_slots, or more slots",
+         slots.extent, requests.extent);
+  }
   if (args.has_state != nullptr) {
-    check(args.has_state, {"has_state", {kInt32}, {requests}, kContiguousRows});
+    check(args.has_state, {"has_state", {kInt32, {kDLBool, 8, 1}, {kDLUInt, 8, 1}}, {requests}});
   }
 
   const bool convolves = descriptor.conv_taps > 0;

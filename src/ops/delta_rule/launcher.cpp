@@ -43,17 +43,19 @@ TokenArray token_array(const DLTensor* tensor) { return array_of<unsigned short,
 
 Batch batch_of(const kiln_delta_rule_args& args) {
   const auto tokens = static_cast<int>(args.q->shape[0]);
-  const auto requests = static_cast<int>(args.state_slots->shape[0]);
+  const int requests = args.q_starts ? static_cast<int>(args.q_starts->shape[0]) - 1 : tokens;
   const int longest = args.max_q_len > 0 ? args.max_q_len : tokens - requests + 1;
-  return {.q_starts = data_of<int>(args.q_starts),
-          .state_slots = data_of<int>(args.state_slots),
-          .has_state = data_of<int>(args.has_state),
-          .draft_lens = data_of<int>(args.draft_lens),
-          .accepted_lens = data_of<int>(args.accepted_lens),
-          .requests = requests,
+  const StateBatch batch{.q_starts = data_of<int>(args.q_starts),
+          .slots = data_of<int>(args.state_slots),
+          .has_state = data_of<void>(args.has_state),
+          .slots_stride = args.state_slots ? stride_of(*args.state_slots, 0) : 0,
+          .has_state_stride = args.has_state ? stride_of(*args.has_state, 0) : 0,
+          .has_state_bytes = args.has_state ? args.has_state->dtype.bits / 8 : 0,
           .tokens = tokens,
-          .slots = static_cast<int>(args.state->shape[0]),
-          .has_chunk_kernel = std::min(longest, tokens) > kLongestStep};
+          .requests = requests,
+          .pool_slots = static_cast<int>(args.state->shape[0])};
+  return {batch, data_of<int>(args.draft_lens), data_of<int>(args.accepted_lens),
+          std::min(longest, tokens) > kLongestStep};
 }
 
 class DeltaRuleLauncher final : public Launcher {
