@@ -24,7 +24,8 @@ typedef struct kiln_delta_rule_args {
   const DLTensor* out;
   const DLTensor* a_log;     /* float32 [value_heads] */
   const DLTensor* gate_bias; /* float32, shaped as one token of `gate`; its last axis contiguous */
-  /* Read and written: [slots, value_heads, value_dim, head_dim] of "state_dtype". */
+  /* Read and written: [slots, value_heads, value_dim, head_dim] of "state_dtype". Each head's
+   * matrix is compact. */
   const DLTensor* state;
   /* int32 [requests + 1], ascending: request r owns rows q_starts[r] to q_starts[r + 1] - 1. A
    * request that has no rows and accepts no drafts keeps its slot as it is. NULL: each row is a

@@ -143,7 +143,7 @@ class DeltaRuleProblem final : public Problem {
   double draw_uniform() { return static_cast<double>(hash(++draws_) >> 11) * 0x1p-53; }
 
   // With a slot's margin at each end.
-  [[nodiscard]] Index pool_columns() const { return (slots_ + 2) * pool_heads_ * pool_width_; }
+  [[nodiscard]] Index pool_columns() const { return (slots_ + 2) * pool_heads_ * descriptor_.head_dim; }
 
   void allocate_tokens() {
     const Descriptor& d = descriptor_;
@@ -185,16 +185,15 @@ class DeltaRuleProblem final : public Problem {
   void allocate_pool() {
     const Descriptor& d = descriptor_;
     pool_heads_ = d.value_heads + (workload_.strided ? 1 : 0);
-    pool_width_ = d.head_dim + (workload_.strided ? kVectorLength : 0);
     const Index elements = pool_columns() * d.value_dim;
     state_ = allocate<Byte>(elements * (d.float_state ? 4 : 2));
     initial_state_ = DeviceBuffer(state_.bytes());
     expected_state_ = allocate<float>(elements);
     state_reports_ = allocate<RowReport>(pool_columns());
-    const Index head_stride = d.value_dim * pool_width_;
+    const Index head_stride = Index{d.value_dim} * d.head_dim;
     state_view_ = TensorView(state_.data(), current_device(), d.float_state ? kFloat32 : dtype(),
                              {slots_, d.value_heads, d.value_dim, d.head_dim},
-                             {pool_heads_ * head_stride, head_stride, pool_width_, 1},
+                             {pool_heads_ * head_stride, head_stride, d.head_dim, 1},
                              pool_heads_ * head_stride);
   }
 
@@ -294,7 +293,6 @@ class DeltaRuleProblem final : public Problem {
             .norm_weight = norm_weight_.floats(),
             .drafts = drafts_.floats(),
             .pool = {.heads = pool_heads_,
-                     .width = pool_width_,
                      .is_float = d.float_state,
                      .slots_with_state = data_of<int>(slots_with_state_),
                      .initial = initial_state_.data(),
@@ -359,10 +357,10 @@ class DeltaRuleProblem final : public Problem {
       verdict.worst_row_error = std::max<double>(verdict.worst_row_error, report.error);
       if (report.error <= tolerance) continue;
       faults.add([&] {
-        const Index matrix = i / pool_width_;
+        const Index matrix = i / descriptor_.head_dim;
         return fmt::format("slot {}, head {}, key channel {}: error {:.3g}; row {} is {:.5g}, "
                            "expected {:.5g}",
-                           matrix / pool_heads_ - 1, matrix % pool_heads_, i % pool_width_,
+                           matrix / pool_heads_ - 1, matrix % pool_heads_, i % descriptor_.head_dim,
                            report.error, report.worst_column, report.got, report.expected);
       });
     }
@@ -456,7 +454,6 @@ class DeltaRuleProblem final : public Problem {
   UploadedTensor q_starts_, state_slots_, has_state_, draft_lens_, accepted_lens_;
 
   Index pool_heads_ = 0;
-  Index pool_width_ = 0;
   DeviceBuffer state_, initial_state_, expected_state_, state_reports_, slots_with_state_;
   TensorView state_view_;
 

@@ -23,18 +23,15 @@ struct Channel {
   int index;  // in conv_weight and conv_state
 
   KILN_DEVICE Channel(const Params& params, const Share& share, int channel) {
-    const int token = share.request.first_token;
-    if (channel < 2 * kHeadDim) {
-      const TokenArray& array = channel < kHeadDim ? params.q : params.k;
-      inputs = at(array, token, share.head()) + channel % kHeadDim;
-      token_stride = array.strides[0];
-      index = (channel / kHeadDim * kHeads + share.head()) * kHeadDim + channel % kHeadDim;
-    } else {
-      const int column = share.first_column + channel - 2 * kHeadDim;
-      inputs = at(params.v, token, share.value_head) + column;
-      token_stride = params.v.strides[0];
-      index = 2 * kHeads * kHeadDim + share.value_head * kValueDim + column;
-    }
+    // Without branches, so that the loads of several channels are in flight together.
+    const bool is_value = channel >= 2 * kHeadDim;
+    const TokenArray& array = params.qkv[is_value ? int{kV} : channel / kHeadDim];
+    const int head = is_value ? share.value_head : share.head();
+    const int column = is_value ? share.first_column + channel - 2 * kHeadDim : channel % kHeadDim;
+    inputs = at(array, share.request.first_token, head) + column;
+    token_stride = array.strides[0];
+    index = column + (is_value ? 2 * kHeads * kHeadDim + head * kValueDim
+                               : (channel / kHeadDim * kHeads + head) * kHeadDim);
   }
 
   // Positions count from the request's first token, and reach back to -kHistory.
@@ -46,16 +43,17 @@ struct Channel {
     return (is_new ? position < request.length : request.has_state) ? *source : 0;
   }
 
-  KILN_DEVICE float weight(const Params& params, int tap) const {
-    return to_float(*at(params.conv_weight, index, tap));
+  KILN_DEVICE Element weight(const Params& params, int tap) const {
+    return *at(params.conv_weight, index, tap);
   }
 };
 
-// `inputs` ends with the token's own.
-KILN_DEVICE float convolve(const float* inputs, const float* weights) {
+// Both are functions of the tap. The last input is the token's own.
+template <typename Inputs, typename Taps>
+KILN_DEVICE float convolve(Inputs input, Taps weight) {
   float sum = 0;
 #pragma unroll
-  for (int tap = 0; tap <= kHistory; ++tap) sum = fmaf(inputs[tap], weights[tap], sum);
+  for (int tap = 0; tap <= kHistory; ++tap) sum = fmaf(input(tap), weight(tap), sum);
   return silu(sum);
 }
 

@@ -13,7 +13,7 @@
 #include "delta_rule/chunk_state.cuh"
 
 KILN_DEVICE void load_item_constants(const Params& params, const Share& share) {
-  const float slope = Gate(params, share.value_head).slope;
+  const float slope = Gate(params, params.a_log[share.value_head]).slope;
   for (int c = threadIdx.x; c < (kHeadDecay ? 1 : kHeadDim); c += kThreads) {
     shared_at<float>(kGateBiases + 4 * c) = slope * at(params.gate_bias, share.value_head)[c];
   }
@@ -21,7 +21,7 @@ KILN_DEVICE void load_item_constants(const Params& params, const Share& share) {
 #pragma unroll
     for (int tap = 0; tap < kConvTaps; ++tap) {
       shared_at<float>(kConvWeights + 4 * (tap * kChannels + c)) =
-          Channel(params, share, c).weight(params, tap);
+          to_float(Channel(params, share, c).weight(params, tap));
     }
   }
 }

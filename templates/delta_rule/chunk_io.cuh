@@ -85,8 +85,8 @@ KILN_DEVICE void load_earlier_inputs(const Stage& stage, const Params& params, c
 // All but the values, whose tile may still hold the last chunk's output.
 KILN_DEVICE void load_keys(const Stage& stage, const Params& params, const Share& share,
                            const TokenRange& range) {
-  load_key_tile(stage[Stage::kQueries], params.q, range, share.head());
-  load_key_tile(stage[Stage::kKeys], params.k, range, share.head());
+  load_key_tile(stage[Stage::kQueries], params.qkv[kQ], range, share.head());
+  load_key_tile(stage[Stage::kKeys], params.qkv[kK], range, share.head());
   if constexpr (!kHeadDecay) {
     load_key_tile(stage[Stage::kCarriedKeys], params.gate, range, share.value_head);
   }
@@ -96,7 +96,7 @@ KILN_DEVICE void load_keys(const Stage& stage, const Params& params, const Share
 
 KILN_DEVICE void load_values(const Stage& stage, const Params& params, const Share& share,
                              const TokenRange& range) {
-  ValueWalk::over(params.v, range, share.value_head, share.first_column,
+  ValueWalk::over(params.qkv[kV], range, share.value_head, share.first_column,
                   [&](int round, const Element* source) {
                     copy_chunk_async(address_at(value_chunk(stage, round)), source,
                                      ValueWalk::token(round) < range.count);
@@ -112,13 +112,13 @@ KILN_DEVICE void prefetch_inputs(const Params& params, const Share& share,
   if (lane_index() % kChunkTokens >= range.count) return;
   const int token = range.token + lane_index() % kChunkTokens;
   if (column < kHeadDim) {
-    prefetch_to_l2(at(params.q, token, share.head()) + column);
-    prefetch_to_l2(at(params.k, token, share.head()) + column);
+    prefetch_to_l2(at(params.qkv[kQ], token, share.head()) + column);
+    prefetch_to_l2(at(params.qkv[kK], token, share.head()) + column);
     prefetch_to_l2(at(params.gate, token, share.value_head) + (kHeadDecay ? 0 : column));
     prefetch_to_l2(at(params.beta, token, share.value_head));
   }
   if (column < kColumns) {
-    prefetch_to_l2(at(params.v, token, share.value_head) + share.first_column + column);
+    prefetch_to_l2(at(params.qkv[kV], token, share.value_head) + share.first_column + column);
     if (kOutNorm != kNoNorm) prefetch_to_l2(at(params.out_gate, token, share.value_head) + column);
   }
 }
@@ -144,8 +144,11 @@ KILN_DEVICE void convolve_pair(const Stage& stage, int c, Word word) {
   }
 #pragma unroll
   for (int t = 0; t < kChunkTokens; ++t) {
-    shared_at<u32>(word(row_of_token(t))) =
-        pack(convolve(inputs[0] + t, weights[0]), convolve(inputs[1] + t, weights[1]));
+    const auto result = [&](int i) {
+      return convolve([&](int tap) { return inputs[i][t + tap]; },
+                      [&](int tap) { return weights[i][tap]; });
+    };
+    shared_at<u32>(word(row_of_token(t))) = pack(result(0), result(1));
   }
 }
 

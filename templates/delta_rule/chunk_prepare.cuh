@@ -114,7 +114,7 @@ KILN_DEVICE void prepare_chunk(const Stage& stage, const Params& params, const S
 // The warp takes every kStages-th chunk. `parity` is that of its barriers, and outlasts the item.
 KILN_DEVICE void prepare_chunks(const Stage& stage, const Params& params, const Share& share,
                                 u32& parity) {
-  const Gate gate(params, share.value_head);
+  const Gate gate(params, params.a_log[share.value_head]);
   const TokenRange first(share.request, stage.index);
   if (first.count <= 0) return;
   load_keys(stage, params, share, first);

@@ -26,13 +26,12 @@ struct WarpState {
 
   Block blocks[kSteps];
 
-  // Calls action(two numbers, row, column).
+  // Calls action(two numbers, row, column), counting from the lane's first.
   template <typename Action>
-  KILN_DEVICE void for_each_pair(int first_row, Action action) {
+  KILN_DEVICE void for_each_pair(Action action) {
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) {
-      action(blocks[i / 4].halves[i / 2 % 2] + i % 2 * 2, first_row + lane_pair() + i % 2 * 8,
-             i / 2 * 8 + 2 * lane_quarter());
+      action(blocks[i / 4].halves[i / 2 % 2] + i % 2 * 2, i % 2 * 8, i / 2 * 8);
     }
   }
 
@@ -107,11 +106,11 @@ struct WarpState {
 
 // `parities` has a bit for each stage's barriers, and outlasts the item.
 KILN_DEVICE void carry_state(int warp, const Params& params, const Share& share, u32& parities) {
-  const PooledState pooled(params, share.request.slot, share.value_head);
-  const int first_row = share.first_column + 16 * warp;
+  const PooledState pooled(params, share.request.slot, share.value_head,
+                           share.first_column + 16 * warp + lane_pair(), 2 * lane_quarter());
   WarpState state;
   if (share.request.has_state) {
-    state.for_each_pair(first_row,
+    state.for_each_pair(
                         [&](float* pair, int row, int column) { pooled.load<2>(pair, row, column); });
   }
   Stage stage{0};
@@ -124,6 +123,6 @@ KILN_DEVICE void carry_state(int warp, const Params& params, const Share& share,
     if (lane_index() == 0) stage.finished().arrive();
     stage.index = stage.index + 1 == kStages ? 0 : stage.index + 1;
   }
-  state.for_each_pair(first_row,
+  state.for_each_pair(
                       [&](float* pair, int row, int column) { pooled.store<2>(pair, row, column); });
 }

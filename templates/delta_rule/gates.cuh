@@ -23,8 +23,8 @@ struct Gate {
   float slope;
   float depth;
 
-  KILN_DEVICE Gate(const Params& params, int value_head) {
-    const float rate = expf(params.a_log[value_head]);
+  KILN_DEVICE Gate(const Params& params, float a_log) {
+    const float rate = expf(a_log);
     slope = kBoundedGate ? -kLog2E * rate : kLog2E;
     depth = kBoundedGate ? -kLog2E * params.gate_bound : -rate;
   }

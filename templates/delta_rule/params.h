@@ -34,13 +34,16 @@ struct Queue {
   int claimed;  // items, beyond each block's first
 };
 
+enum Input : unsigned char { kQ, kK, kV };
+
 struct Params {
   Batch batch;
-  TokenArray q, k, v, gate, beta, out, out_gate;
+  TokenArray qkv[3];  // NOLINT(*-avoid-c-arrays)
+  TokenArray gate, beta, out, out_gate;
   const float* a_log;
   Array<float, 1> gate_bias;
   const unsigned short* norm_weight;
-  Array<void, 3> state;
+  Array<void, 2> state;
   Array<float, 3> drafts;
   Array<unsigned short, 2> conv_weight;
   Array<unsigned short, 3> conv_state;

@@ -12,6 +12,7 @@ constexpr int kRows = kValueDim * kRowLanes / kThreads;  // of one thread
 constexpr int kRowShare = kHeadDim / kRowLanes;          // key channels of one thread
 constexpr int kChannels = 2 * kHeadDim + kValueDim;
 constexpr int kStagedTokens = 1 + kDraftTokens;
+constexpr int kRowStep = kThreads / kRowLanes;
 static_assert(kRows * kThreads == kValueDim * kRowLanes);
 
 struct alignas(16) StagedToken {
@@ -22,7 +23,7 @@ struct alignas(16) StagedToken {
 };
 static_assert(kStagedTokens * sizeof(StagedToken) <= kSharedBytes);
 
-KILN_DEVICE int state_row(int i) { return threadIdx.x / kRowLanes + i * (kThreads / kRowLanes); }
+KILN_DEVICE int state_row(int i) { return threadIdx.x / kRowLanes + i * kRowStep; }
 KILN_DEVICE int key_channel(int i) { return i * kRowLanes + threadIdx.x % kRowLanes * 4; }
 
 // A thread's share of a vector over the key channels.
@@ -62,7 +63,7 @@ struct State {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-      for (int i = 0; i < kRowShare; i += 4) pooled.load<4>(rows[r] + i, state_row(r), key_channel(i));
+      for (int i = 0; i < kRowShare; i += 4) pooled.load<4>(rows[r] + i, r * kRowStep, i * kRowLanes);
     }
   }
 
@@ -71,7 +72,7 @@ struct State {
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
       for (int i = 0; i < kRowShare; i += 4) {
-        pooled.store<4>(rows[r] + i, state_row(r), key_channel(i));
+        pooled.store<4>(rows[r] + i, r * kRowStep, i * kRowLanes);
       }
     }
   }
@@ -137,43 +138,83 @@ KILN_DEVICE void take_token(State& state, StagedToken& token, float scale, bool 
   }
 }
 
-KILN_DEVICE void stage_channel(StagedToken* staged, const Params& params, const Share& share,
-                               int first, int c) {
-  const Channel channel(params, share, c);
-  float inputs[kHistory + kStagedTokens];
-#pragma unroll
-  for (int i = 0; i < kHistory + kStagedTokens; ++i) {
-    inputs[i] = to_float(channel.input(params, share.request, first - kHistory + i));
-  }
-  float weights[kHistory + 1];
-#pragma unroll
-  for (int tap = 0; tap < kConvTaps; ++tap) weights[tap] = channel.weight(params, tap);
-#pragma unroll
-  for (int t = 0; t < kStagedTokens; ++t) {
-    // Rounded as in the chunk kernel, and as by a convolution that runs on its own.
-    staged[t].channels[c] =
-        kConvTaps > 0 ? unpack(pack(convolve(inputs + t, weights), 0)).x : inputs[t];
-  }
-}
+// What a thread stages of some tokens is all loaded before any of it is used, since under the
+// states' traffic each round trip takes microseconds.
+struct ChannelInputs {
+  int c;
+  Element inputs[kHistory + kStagedTokens];
+  Element weights[kHistory + 1];
 
-KILN_DEVICE void stage_gates(StagedToken* staged, const Params& params, const Share& share,
-                             int first, int c) {
-  const int column = kHeadDecay ? 0 : c;
-  const float bias = at(params.gate_bias, share.value_head)[column];
-  float logits[kStagedTokens], betas[kStagedTokens];
+  KILN_DEVICE void load(const Params& params, const Share& share, int first, int own_channel) {
+    c = own_channel;
+    const Channel channel(params, share, min(c, kChannels - 1));
 #pragma unroll
-  for (int t = 0; t < kStagedTokens; ++t) {
-    const bool exists = first + t < share.request.length;
-    const int token = share.request.first_token + first + t;
-    logits[t] = exists ? to_float(at(params.gate, token, share.value_head)[column]) : 0;
-    betas[t] = exists ? to_float(*at(params.beta, token, share.value_head)) : 0;
-  }
-  const Gate gate(params, share.value_head);
+    for (int i = 0; i < kHistory + kStagedTokens; ++i) {
+      inputs[i] = channel.input(params, share.request, first - kHistory + i);
+    }
 #pragma unroll
-  for (int t = 0; t < kStagedTokens; ++t) {
-    staged[t].decays[c] = fast_exp2(gate.log2_decay(logits[t], bias));
-    if (c == 0) staged[t].beta = sigmoid(betas[t]);
+    for (int tap = 0; tap < kConvTaps; ++tap) weights[tap] = channel.weight(params, tap);
   }
+
+  KILN_DEVICE void stage(StagedToken* staged) const {
+    if (c >= kChannels) return;
+#pragma unroll
+    for (int t = 0; t < kStagedTokens; ++t) {
+      float value = to_float(inputs[t]);
+      if constexpr (kConvTaps > 0) {
+        const float sum = convolve([&](int tap) { return to_float(inputs[t + tap]); },
+                                   [&](int tap) { return to_float(weights[tap]); });
+        // Rounded as in the chunk kernel, and as by a convolution that runs on its own.
+        value = unpack(pack(sum, 0)).x;
+      }
+      staged[t].channels[c] = value;
+    }
+  }
+};
+
+// The block's last threads have the fewest channels, so they take the gates.
+struct GateInputs {
+  static_assert(kThreads >= kHeadDim);
+
+  int c = static_cast<int>(threadIdx.x) - (kThreads - kHeadDim);
+  float a_log, bias;
+  Element logits[kStagedTokens], betas[kStagedTokens];
+
+  KILN_DEVICE GateInputs(const Params& params, const Share& share, int first) {
+    const int column = kHeadDecay ? 0 : max(c, 0);
+    a_log = params.a_log[share.value_head];
+    bias = at(params.gate_bias, share.value_head)[column];
+#pragma unroll
+    for (int t = 0; t < kStagedTokens; ++t) {
+      const bool exists = first + t < share.request.length;
+      const int token = share.request.first_token + first + t;
+      logits[t] = exists ? at(params.gate, token, share.value_head)[column] : 0;
+      betas[t] = exists ? *at(params.beta, token, share.value_head) : 0;
+    }
+  }
+
+  KILN_DEVICE void stage(StagedToken* staged, const Params& params) const {
+    if (c < 0) return;
+    const Gate gate(params, a_log);
+#pragma unroll
+    for (int t = 0; t < kStagedTokens; ++t) {
+      staged[t].decays[c] = fast_exp2(gate.log2_decay(to_float(logits[t]), bias));
+      if (c == 0) staged[t].beta = sigmoid(to_float(betas[t]));
+    }
+  }
+};
+
+KILN_DEVICE void stage_tokens(StagedToken* staged, const Params& params, const Share& share,
+                              int first) {
+  ChannelInputs channels[ceil_div(kChannels, kThreads)];
+#pragma unroll
+  for (int i = 0; i < ceil_div(kChannels, kThreads); ++i) {
+    channels[i].load(params, share, first, i * kThreads + threadIdx.x);
+  }
+  const GateInputs gates(params, share, first);
+#pragma unroll
+  for (const ChannelInputs& channel : channels) channel.stage(staged);
+  gates.stage(staged, params);
 }
 
 // A chunk of one staged token's output. What its norm needs is fetched ahead.
@@ -217,7 +258,7 @@ KILN_DEVICE void serve(const Params& params, const Share& share) {
   const Request& request = share.request;
   if (request.is_idle() || request.goes_in_chunks(params.batch)) return;
 
-  const PooledState pooled(params, request.slot, share.value_head);
+  const PooledState pooled(params, request.slot, share.value_head, state_row(0), key_channel(0));
   State state;
   if (request.has_state) state.load(pooled);
 
@@ -225,15 +266,7 @@ KILN_DEVICE void serve(const Params& params, const Share& share) {
   int first = 0;
   do {
     const OutputChunk output(params, share, first);
-#pragma unroll
-    for (int base = 0; base < kChannels + kHeadDim; base += kThreads) {
-      const int c = base + threadIdx.x;
-      if (c < kChannels) {
-        stage_channel(staged, params, share, first, c);
-      } else if (c < kChannels + kHeadDim) {
-        stage_gates(staged, params, share, first, c - kChannels);
-      }
-    }
+    stage_tokens(staged, params, share, first);
     if (first == 0) {
       for (int i = 0; i < request.accepted; ++i) accept(state, Draft(params, share, i));
     }

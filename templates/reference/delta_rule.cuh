@@ -24,10 +24,9 @@ struct DeltaInput {
   Strided layout;
 };
 
-// The state pool, with its margins and gaps: compact [slots, heads, value_dim, width].
+// The state pool, with its margins and gaps: compact [slots, heads, value_dim, head_dim].
 struct DeltaPool {
   Index heads = 0;
-  Index width = 0;
   bool is_float = true;
   const int* slots_with_state = nullptr;
   void* initial = nullptr;
@@ -90,8 +89,8 @@ KILN_PORTABLE float nearest_element(double value) {
 template <bool kBf16>
 KILN_PORTABLE void draw_states(const DeltaParams& p, Index thread) {
   const DeltaPool& pool = p.pool;
-  const Index matrix = thread / pool.width / p.value_dim;
-  const bool is_state = thread % pool.width < p.head_dim && matrix % pool.heads < p.value_heads &&
+  const Index matrix = thread / p.head_dim / p.value_dim;
+  const bool is_state = matrix % pool.heads < p.value_heads &&
                         pool.slots_with_state[matrix / pool.heads] != 0;
   float value = is_state ? normal(hash(hash(pool.seed) + thread)) / 4 : reinterpret_bits<float>(-1);
   if (pool.is_float) {
@@ -174,7 +173,7 @@ KILN_PORTABLE void recur(const DeltaParams& p, Index thread) {
   if (request.is_idle()) return;
   // The pool's first slot is a margin.
   float* pooled = p.pool.expected +
-                  (((request.slot + 1) * p.pool.heads + head) * p.value_dim + channel) * p.pool.width;
+                  (((request.slot + 1) * p.pool.heads + head) * p.value_dim + channel) * p.head_dim;
   float state[kHeadDim];
   KILN_UNROLL
   for (int c = 0; c < kHeadDim; ++c) state[c] = request.has_state ? pooled[c] : 0;
@@ -243,7 +242,7 @@ KILN_PORTABLE void compare_states(const DeltaParams& p, Index thread) {
   double squared_error = 0;
   double squared_norm = 1e-10;
   for (int row = 0; row < p.value_dim; ++row) {
-    const Index at = (thread / pool.width * p.value_dim + row) * pool.width + thread % pool.width;
+    const Index at = (thread / p.head_dim * p.value_dim + row) * p.head_dim + thread % p.head_dim;
     const float got = pool.is_float ? static_cast<const float*>(pool.got)[at]
                                     : widen<kBf16>(static_cast<const Bits*>(pool.got)[at]);
     const bool is_poison = pool.is_float ? reinterpret_bits<int>(got) == -1

@@ -128,6 +128,8 @@ TEST_CASE_METHOD(DeltaRuleArguments, "wrong delta rule arguments are named", "[d
   CHECK_REFUSED(with(&Args::a_log, bf16({4})), invalid("a_log", "float32"));
   CHECK_REFUSED(with(&Args::state, make(kFloat32, {9, 4, 128, 64})),
                 invalid("state", "value_dim = 64, head_dim = 128"));
+  CHECK_REFUSED(with(&Args::state, make(kFloat32, {9, 4, 64, 128}, {65536, 16384, 256, 1})),
+                invalid("state has stride 256", "head_dim"));
   CHECK_REFUSED(with(&Args::state_slots, make(kInt32, {4})), invalid("state_slots", "= 3"));
   CHECK_REFUSED(with(&Args::q_starts, nullptr), invalid("state_slots", "= 5"));
   CHECK_REFUSED(with(&Args::conv_state, bf16({9, 768, 3})),

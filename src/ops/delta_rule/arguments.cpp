@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "descriptor/tensor.h"
 #include "descriptor/tensor_check.h"
 #include "support/error.h"
 
@@ -73,6 +74,10 @@ Limits validate_arguments(const Descriptor& descriptor, const kiln_delta_rule_ar
                      kVectorRows,
                      kWrite});
   const Axis slots{"slots", args.state->shape[0]};
+  if (slots.extent > 0 && stride_of(*args.state, 2) != descriptor.head_dim) {
+    fail(KILN_INVALID_ARGUMENT, "state has stride {} along value_dim; make it head_dim, {}",
+         stride_of(*args.state, 2), descriptor.head_dim);
+  }
   Axis requests{"requests", tokens.extent};
   if (args.q_starts != nullptr) {
     check(args.q_starts, {"q_starts", {kInt32}, {{"requests + 1"}}, kContiguousRows});

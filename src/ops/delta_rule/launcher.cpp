@@ -85,9 +85,7 @@ class DeltaRuleLauncher final : public Launcher {
     const Workspace workspace = carve(base, descriptor_, batch.requests);
     const float default_scale = 1 / std::sqrt(static_cast<float>(descriptor_.head_dim));
     return {.batch = batch,
-            .q = token_array(args.q),
-            .k = token_array(args.k),
-            .v = token_array(args.v),
+            .qkv = {token_array(args.q), token_array(args.k), token_array(args.v)},
             .gate = token_array(args.gate),
             .beta = token_array(args.beta),
             .out = token_array(args.out),
@@ -95,7 +93,7 @@ class DeltaRuleLauncher final : public Launcher {
             .a_log = data_of<float>(args.a_log),
             .gate_bias = array_of<float, 1>(args.gate_bias),
             .norm_weight = data_of<unsigned short>(args.norm_weight),
-            .state = array_of<void, 3>(args.state),
+            .state = array_of<void, 2>(args.state),
             .drafts = array_of<float, 3>(args.drafts),
             .conv_weight = array_of<unsigned short, 2>(args.conv_weight),
             .conv_state = array_of<unsigned short, 3>(args.conv_state),
