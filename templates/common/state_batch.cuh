@@ -91,7 +91,8 @@ KILN_DEVICE Pairs<kCount> narrow(const Floats<kCount>& floats) {
 
 template <int kCount>
 KILN_DEVICE Floats<kCount> load_weights(const Weights& weights, int first) {
-  if (weights.is_float) return Floats<kCount>::load(static_cast<const float*>(weights.data) + first);
+  if (weights.is_float)
+    return Floats<kCount>::load(static_cast<const float*>(weights.data) + first);
   return widen(Pairs<kCount>::load(static_cast<const Element*>(weights.data) + first));
 }
 

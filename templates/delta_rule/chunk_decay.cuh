@@ -105,7 +105,7 @@ struct Slice {
 
  private:
   KILN_DEVICE uint2& row(int tile, int first_row) const {
-    return shared_at<uint2>(tile + offset + first_row * 2 * kHeadDim);
+    return shared_at<uint2>(tile + offset + first_row * kKeyPitch);
   }
 };
 

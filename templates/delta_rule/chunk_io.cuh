@@ -14,47 +14,44 @@ struct TokenRange {
         count(request.length - position) {}
 };
 
-// Deals the 16-byte chunks of a tile's rows, which are kWidth elements long, to a warp's lanes.
-template <int kWidth>
+// Deals the 16-byte chunks of a tile's rows, which are kWidth elements long, to a warp's lanes. A
+// round only adds constants to what the lane has in the first, which spares a register for each.
+template <int kWidth, int kPitch>
 struct TileWalk {
   static constexpr int kLanes = kWidth / kChunkElements;
-  static constexpr int kRounds = kChunkTokens * kLanes / 32;
-  static constexpr int kTokenStep = 32 / kLanes;
+  static constexpr int kRowStep = 32 / kLanes;
+  static constexpr int kRounds = kChunkTokens / kRowStep;
 
-  static KILN_DEVICE int token(int round) { return round * kTokenStep + lane_index() / kLanes; }
-  static KILN_DEVICE int chunk() { return lane_index() % kLanes; }
+  static KILN_DEVICE int column() { return lane_index() % kLanes * kChunkElements; }
 
-  // Calls action(round, address) with the lane's chunk of each round.
+  static KILN_DEVICE int offset(int round) {
+    return lane_index() / kLanes * kPitch + 2 * column() + round * kRowStep * kPitch;
+  }
+
+  // Calls action(round, the lane's chunk of the tensor, whether its token exists).
   template <typename Action>
   static KILN_DEVICE void over(const TokenArray& array, const TokenRange& range, int head,
                                int first_column, Action action) {
-    Element* address =
-        at(array, range.token + token(0), head) + first_column + chunk() * kChunkElements;
+    const int first = 2 * (lane_index() / kLanes);
+    Element* address = at(array, range.token + first, head) + first_column + column();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      action(round, address);
-      address += kTokenStep * array.strides[0];
+      const int later = token_of_row(round * kRowStep);
+      action(round, address + later * array.strides[0], later < range.count - first);
     }
+  }
+
+  // Tokens beyond the request's end arrive as zeros.
+  static KILN_DEVICE void load(int tile, const TokenArray& array, const TokenRange& range, int head,
+                               int first_column = 0) {
+    over(array, range, head, first_column, [&](int round, const Element* source, bool exists) {
+      copy_chunk_async(address_at(tile + offset(round)), source, exists);
+    });
   }
 };
 
-using KeyWalk = TileWalk<kHeadDim>;
-using ValueWalk = TileWalk<kColumns>;
-
-KILN_DEVICE int value_chunk(const Stage& stage, int round) {
-  return stage[Stage::kValues] + row_of_token(ValueWalk::token(round)) * kValuePitch +
-         16 * ValueWalk::chunk();
-}
-
-// Tokens beyond the request's end arrive as zeros.
-KILN_DEVICE void load_key_tile(int tile, const TokenArray& array, const TokenRange& range,
-                               int head) {
-  KeyWalk::over(array, range, head, 0, [&](int round, const Element* source) {
-    const int token = KeyWalk::token(round);
-    copy_chunk_async(address_at(tile + key_chunk(row_of_token(token), KeyWalk::chunk())), source,
-                     token < range.count);
-  });
-}
+using KeyWalk = TileWalk<kHeadDim, kKeyPitch>;
+using ValueWalk = TileWalk<kColumns, kValuePitch>;
 
 KILN_DEVICE void load_earlier_inputs(const Stage& stage, const Params& params, const Share& share,
                                      const TokenRange& range) {
@@ -85,10 +82,10 @@ KILN_DEVICE void load_earlier_inputs(const Stage& stage, const Params& params, c
 // All but the values, whose tile may still hold the last chunk's output.
 KILN_DEVICE void load_keys(const Stage& stage, const Params& params, const Share& share,
                            const TokenRange& range) {
-  load_key_tile(stage[Stage::kQueries], params.qkv[kQ], range, share.head());
-  load_key_tile(stage[Stage::kKeys], params.qkv[kK], range, share.head());
+  KeyWalk::load(stage[Stage::kQueries], params.qkv[kQ], range, share.head());
+  KeyWalk::load(stage[Stage::kKeys], params.qkv[kK], range, share.head());
   if constexpr (!kHeadDecay) {
-    load_key_tile(stage[Stage::kCarriedKeys], params.gate, range, share.value_head);
+    KeyWalk::load(stage[Stage::kCarriedKeys], params.gate, range, share.value_head);
   }
   if constexpr (kConvTaps > 0) load_earlier_inputs(stage, params, share, range);
   commit_copies();
@@ -96,11 +93,7 @@ KILN_DEVICE void load_keys(const Stage& stage, const Params& params, const Share
 
 KILN_DEVICE void load_values(const Stage& stage, const Params& params, const Share& share,
                              const TokenRange& range) {
-  ValueWalk::over(params.qkv[kV], range, share.value_head, share.first_column,
-                  [&](int round, const Element* source) {
-                    copy_chunk_async(address_at(value_chunk(stage, round)), source,
-                                     ValueWalk::token(round) < range.count);
-                  });
+  ValueWalk::load(stage[Stage::kValues], params.qkv[kV], range, share.value_head, share.first_column);
   commit_copies();
 }
 
@@ -123,9 +116,9 @@ KILN_DEVICE void prefetch_inputs(const Params& params, const Share& share,
   }
 }
 
-// Channel c and the next, in place. `word` gives their offset in a row.
-template <typename Word>
-KILN_DEVICE void convolve_pair(const Stage& stage, int c, Word word) {
+// Channel c and the next, in place. `first` is their offset in a tile's first row.
+KILN_DEVICE void convolve_pair(const Stage& stage, int c, int first, int pitch) {
+  const auto word = [&](int row) { return first + row * pitch; };
   float weights[2][kHistory + 1];
   float inputs[2][kHistory + kChunkTokens];
 #pragma unroll
@@ -158,37 +151,33 @@ KILN_DEVICE void convolve_inputs(const Stage& stage) {
     const bool is_value = c >= 2 * kHeadDim;
     const int column = is_value ? c - 2 * kHeadDim : c % kHeadDim;
     const int tile = stage[is_value ? Stage::kValues : c < kHeadDim ? Stage::kQueries : Stage::kKeys];
-    const int pitch = is_value ? kValuePitch : 2 * kHeadDim;
-    const int swizzle = is_value ? 0 : 16;
-    convolve_pair(stage, c,
-                  [&](int row) { return tile + row * pitch + (2 * column ^ row % 8 * swizzle); });
+    convolve_pair(stage, c, tile + 2 * column, is_value ? kValuePitch : kKeyPitch);
   }
 }
 
 KILN_DEVICE void store_outputs(const Stage& stage, const Params& params, const Share& share,
                                const TokenRange& range) {
-  const auto exists = [&](int round) { return ValueWalk::token(round) < range.count; };
   uint4 gates[ValueWalk::kRounds];
   uint4 weight;
   if constexpr (kOutNorm != kNoNorm) {
     static_assert(kOutNorm == kNoNorm || kValueSplits == 1);
     ValueWalk::over(params.out_gate, range, share.value_head, 0,
-                    [&](int round, const Element* source) {
-                      gates[round] = load_chunk_if(exists(round), source);
+                    [&](int round, const Element* source, bool exists) {
+                      gates[round] = load_chunk_if(exists, source);
                     });
-    weight = load_chunk_if(true, params.norm_weight + ValueWalk::chunk() * kChunkElements);
+    weight = load_chunk_if(true, params.norm_weight + ValueWalk::column());
   }
   uint4 rows[ValueWalk::kRounds];
 #pragma unroll
   for (int round = 0; round < ValueWalk::kRounds; ++round) {
-    rows[round] = shared_at<uint4>(value_chunk(stage, round));
+    rows[round] = shared_at<uint4>(stage[Stage::kValues] + ValueWalk::offset(round));
   }
   ValueWalk::over(params.out, range, share.value_head, share.first_column,
-                  [&](int round, Element* target) {
+                  [&](int round, Element* target, bool exists) {
                     if constexpr (kOutNorm != kNoNorm) {
                       rows[round] = gated_norm(unpack_chunk(rows[round]), gates[round], weight,
                                                params.norm_eps);
                     }
-                    store_chunk_if(exists(round), target, rows[round]);
+                    store_chunk_if(exists, target, rows[round]);
                   });
 }

@@ -9,6 +9,7 @@ constexpr int kColumns = kValueDim / kValueSplits;
 constexpr int kStateWarps = kColumns / 16;
 constexpr int kChannels = 2 * kHeadDim + kColumns;
 constexpr StageLayout kLayout{kHeadDim, kColumns};
+constexpr int kKeyPitch = kLayout.key_pitch();
 constexpr int kValuePitch = kLayout.value_pitch();
 constexpr int kStageBytes = kLayout.bytes();
 static_assert(kThreads == 32 * (kStateWarps + kStages));
@@ -30,13 +31,14 @@ constexpr int kConvWeights = kLayout.conv_weights();     // floats [taps, channe
 // Even tokens fill a tile's first eight rows and odd ones the rest, so that a lane of an MMA
 // fragment holds two neighbouring tokens.
 KILN_DEVICE constexpr int row_of_token(int token) { return token / 2 + token % 2 * 8; }
+KILN_DEVICE constexpr int token_of_row(int row) { return row % 8 * 2 + row / 8; }
 
 // The lane's place in a fragment: it has tokens 2 * pair and the next.
 KILN_DEVICE int lane_pair() { return lane_index() / 4; }
 KILN_DEVICE int lane_quarter() { return lane_index() % 4; }
 
 // The offset of a 16-byte chunk in a tile over the key channels.
-KILN_DEVICE int key_chunk(int row, int chunk) { return swizzled<2 * kHeadDim>(row, chunk); }
+KILN_DEVICE int key_chunk(int row, int chunk) { return row * kKeyPitch + 16 * chunk; }
 
 // Offsets in shared memory. Each part first holds inputs, and is rewritten in place.
 struct Stage {

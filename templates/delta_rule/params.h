@@ -56,13 +56,14 @@ struct Params {
 };
 
 // One chunk on its way through a block that serves `columns` of a value head: offsets in bytes.
-// chunk.cu says what the parts are. Rows are padded or swizzled against bank conflicts.
+// chunk.cu says what the parts are. Rows are padded against bank conflicts.
 struct StageLayout {
   static constexpr int kSolverPitch = 48;
 
   int head_dim;
   int columns;
 
+  [[nodiscard]] constexpr int key_pitch() const { return 2 * head_dim + 16; }
   [[nodiscard]] constexpr int value_pitch() const { return 2 * columns + 16; }
 
   [[nodiscard]] constexpr int queries() const { return 0 * tile_bytes(); }
@@ -90,7 +91,7 @@ struct StageLayout {
   }
 
  private:
-  [[nodiscard]] constexpr int tile_bytes() const { return 2 * kChunkTokens * head_dim; }
+  [[nodiscard]] constexpr int tile_bytes() const { return kChunkTokens * key_pitch(); }
 };
 
 }  // namespace kiln::delta_rule

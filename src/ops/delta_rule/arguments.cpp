@@ -78,21 +78,8 @@ Limits validate_arguments(const Descriptor& descriptor, const kiln_delta_rule_ar
     fail(KILN_INVALID_ARGUMENT, "state has stride {} along value_dim; make it head_dim, {}",
          stride_of(*args.state, 2), descriptor.head_dim);
   }
-  Axis requests{"requests", tokens.extent};
-  if (args.q_starts != nullptr) {
-    check(args.q_starts, {"q_starts", {kInt32}, {{"requests + 1"}}, kContiguousRows});
-    requests.extent = args.q_starts->shape[0] - 1;
-    if (requests.extent < 0) fail(KILN_INVALID_ARGUMENT, "q_starts is empty; pass [requests + 1]");
-  }
-  if (args.state_slots != nullptr) {
-    check(args.state_slots, {"state_slots", {kInt32}, {requests}});
-  } else if (slots.extent < requests.extent) {
-    fail(KILN_INVALID_ARGUMENT, "state has {} slots for {} requests; pass state_slots, or more slots",
-         slots.extent, requests.extent);
-  }
-  if (args.has_state != nullptr) {
-    check(args.has_state, {"has_state", {kInt32, {kDLBool, 8, 1}, {kDLUInt, 8, 1}}, {requests}});
-  }
+  const Limits batch = check_state_batch(batch_tensors(args), device);
+  const Axis requests{"requests", batch.max_requests};
 
   const bool convolves = descriptor.conv_taps > 0;
   const char* no_conv = "the descriptor has no \"conv_taps\"";
@@ -122,7 +109,6 @@ Limits validate_arguments(const Descriptor& descriptor, const kiln_delta_rule_ar
            {"drafts", {kFloat32}, {slots, draft_tokens, value_heads, draft}, kVectorRows, kWrite});
 
   check_numbers(args);
-  const Limits batch{.max_tokens = tokens.extent, .max_requests = requests.extent};
   check_size(batch, descriptor);
   return batch;
 }

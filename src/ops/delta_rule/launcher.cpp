@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "descriptor/tensor.h"
+#include "ops/delta_rule/arguments.h"
 #include "ops/resources.h"
 
 namespace kiln::delta_rule {
@@ -42,20 +43,10 @@ Array<T, kAxes> array_of(const DLTensor* tensor) {
 TokenArray token_array(const DLTensor* tensor) { return array_of<unsigned short, 2>(tensor); }
 
 Batch batch_of(const kiln_delta_rule_args& args) {
-  const auto tokens = static_cast<int>(args.q->shape[0]);
-  const int requests = args.q_starts ? static_cast<int>(args.q_starts->shape[0]) - 1 : tokens;
-  const int longest = args.max_q_len > 0 ? args.max_q_len : tokens - requests + 1;
-  const StateBatch batch{.q_starts = data_of<int>(args.q_starts),
-          .slots = data_of<int>(args.state_slots),
-          .has_state = data_of<void>(args.has_state),
-          .slots_stride = args.state_slots ? stride_of(*args.state_slots, 0) : 0,
-          .has_state_stride = args.has_state ? stride_of(*args.has_state, 0) : 0,
-          .has_state_bytes = args.has_state ? args.has_state->dtype.bits / 8 : 0,
-          .tokens = tokens,
-          .requests = requests,
-          .pool_slots = static_cast<int>(args.state->shape[0])};
+  const StateBatch batch = state_batch_of(batch_tensors(args));
+  const int longest = args.max_q_len > 0 ? args.max_q_len : batch.tokens - batch.requests + 1;
   return {batch, data_of<int>(args.draft_lens), data_of<int>(args.accepted_lens),
-          std::min(longest, tokens) > kLongestStep};
+          std::min(longest, batch.tokens) > kLongestStep};
 }
 
 class DeltaRuleLauncher final : public Launcher {
