@@ -20,6 +20,21 @@ KILN_DEVICE void arrive_in_block(Barrier barrier, u32 rank) {
       : "memory");
 }
 
+// From this block's shared memory to that of another, whose barrier counts the bytes. `target` and
+// `barrier` are given as if they were in this block.
+KILN_DEVICE void copy_to_block(u32 rank, u32 target, u32 source, u32 bytes, Barrier barrier) {
+  asm volatile(
+      "{\n"
+      ".reg .b32 target, barrier;\n"
+      "mapa.shared::cluster.u32 target, %1, %0;\n"
+      "mapa.shared::cluster.u32 barrier, %4, %0;\n"
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes "
+      "[target], [%2], %3, [barrier];\n"
+      "}" ::"r"(rank),
+      "r"(target), "r"(source), "r"(bytes), "r"(barrier.address)
+      : "memory");
+}
+
 // Writes and signals the same offsets in each block whose rank has a bit in `ranks`.
 KILN_DEVICE void tma_multicast(unsigned short ranks, u32 address, const TensorMap& map,
                                Barrier barrier, u64 policy, int c0, int c1, int c2) {

@@ -100,6 +100,7 @@ KILN_DEVICE void load_values(const Stage& stage, const Params& params, const Sha
 // A stage cannot take its next chunk before its last is finished, but L2 can.
 KILN_DEVICE void prefetch_inputs(const Params& params, const Share& share,
                                  const TokenRange& range) {
+  if constexpr (!kPrefetch) return;
   constexpr int kLineElements = 64;
   const int column = lane_index() / kChunkTokens * kLineElements;
   if (lane_index() % kChunkTokens >= range.count) return;

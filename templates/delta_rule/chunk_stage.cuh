@@ -13,8 +13,8 @@ constexpr int kKeyPitch = kLayout.key_pitch();
 constexpr int kValuePitch = kLayout.value_pitch();
 constexpr int kStageBytes = kLayout.bytes();
 static_assert(kThreads == 32 * (kStateWarps + kStages));
-static_assert(kSharedBytes == kLayout.first_stage(kConvTaps) + kStages * kStageBytes);
-static_assert(16 * kStages <= StageLayout::kBarrierBytes);
+static_assert(kSharedBytes == kLayout.first_stage(kConvTaps) + kAllStages * kStageBytes);
+static_assert(kStages <= kAllStages && 16 * kAllStages <= StageLayout::kBarrierBytes);
 
 template <typename T>
 KILN_DEVICE T& shared_at(int offset) {

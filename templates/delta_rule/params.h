@@ -32,6 +32,7 @@ struct Batch : StateBatch {
 struct Queue {
   int requests;
   int claimed;  // items, beyond each block's first
+  bool goes_wide;  // to the kernel that gives a value head several blocks
 };
 
 enum Input : unsigned char { kQ, kK, kV };
@@ -50,6 +51,7 @@ struct Params {
   float scale;
   float gate_bound;
   float norm_eps;
+  float wide_limit;  // prompts go wide if their tokens are at most this many times the longest
   Queue* queue;
   int* queued_requests;
   unsigned long long* meetings;  // [requests, heads]

@@ -12,18 +12,16 @@ namespace {
 struct PromptBucket {
   const char* name;
   int most_heads;
-  int value_splits;
 };
 constexpr std::array<PromptBucket, 3> kPromptBuckets = {
-    {{"h32", 32, 4}, {"h64", 64, 2}, {"large", std::numeric_limits<int>::max(), 1}}};
+    {{"h32", 32}, {"h64", 64}, {"large", std::numeric_limits<int>::max()}}};
 constexpr std::size_t kSteps = 0;
+constexpr int kChunkWarps = 16;  // the most that leave each thread 128 registers
 
 std::span<const PromptBucket> prompt_buckets(const Descriptor& descriptor) {
   const auto* first = std::ranges::find_if(kPromptBuckets, [&](const PromptBucket& bucket) {
     return descriptor.value_heads <= bucket.most_heads;
   });
-  // An output norm needs whole rows.
-  if (descriptor.out_norm != kNoNorm) first = &kPromptBuckets.back();
   return {first, kPromptBuckets.end()};
 }
 
@@ -31,13 +29,29 @@ Json batch_of(int requests, int tokens, int drafts = 0) {
   return {{"batch", {{{"count", requests}, {"q", tokens}}}}, {"options", {{"drafts", drafts}}}};
 }
 
-// With at most `warps` in a block of the chunk kernel.
-Tiles with_chunks(Tiles tiles, int value_splits, int warps, const Descriptor& descriptor,
-                  const Target& target) {
-  tiles.value_splits = value_splits;
-  tiles.stages = warps - descriptor.value_dim / value_splits / 16;
-  while (tiles.stages > 2 && !flaw_of(descriptor, tiles, target).empty()) --tiles.stages;
-  return tiles;
+int stages_for(const Descriptor& descriptor, int columns, const Target& target) {
+  return std::min(kChunkWarps - state_warps(columns), most_stages(descriptor, columns, target));
+}
+
+// The ways to give each of `heads` value heads several blocks, the best guess first.
+std::vector<Tiles> wide_options(const Tiles& tiles, int heads, const Descriptor& descriptor,
+                                const Target& target) {
+  std::vector<Tiles> options;
+  const auto add = [&](int blocks, bool team) {
+    Tiles wide = tiles;
+    wide.wide_blocks = blocks;
+    wide.wide_team = team ? 1 : 0;
+    wide.wide_stages = stages_for(descriptor, descriptor.value_dim / (team ? 1 : blocks), target);
+    const bool fits = blocks == 1 || heads * blocks <= target.sm_count;
+    if (fits && flaw_of(descriptor, wide, target).empty()) options.push_back(wide);
+  };
+  add(4, false);
+  add(4, true);
+  add(3, true);
+  add(2, false);
+  add(2, true);
+  add(1, false);
+  return options;
 }
 
 Tiles with_steps(Tiles tiles, int threads, int blocks) {
@@ -69,13 +83,19 @@ std::size_t bucket_for(const Descriptor& descriptor, const Limits& batch) {
 
 std::vector<Tiles> candidates(const Descriptor& descriptor, std::size_t bucket,
                               const Target& target) {
-  const int splits = bucket == kSteps ? 1 : prompt_buckets(descriptor)[bucket - 1].value_splits;
-  const Tiles best = with_chunks({.step_threads = 256, .step_blocks = 2, .unroll = 1, .prefetch = 1},
-                                 splits, 16, descriptor, target);
-  if (bucket == kSteps) return {best, with_steps(best, 512, 1)};
-  std::vector<Tiles> all = {best};
-  if (splits > 1) all.push_back(with_chunks(best, splits / 2, 16, descriptor, target));
-  return all;
+  const Tiles narrow{.step_threads = 256,
+                     .step_blocks = 2,
+                     .stages = stages_for(descriptor, descriptor.value_dim, target),
+                     .unroll = 1,
+                     .prefetch = 1};
+  // Many requests may be one prompt among decodes.
+  const std::span<const PromptBucket> prompts = prompt_buckets(descriptor);
+  const bool has_few_requests = bucket != kSteps && bucket < prompts.size();
+  const int requests = has_few_requests ? prompts[bucket - 1].most_heads / descriptor.value_heads : 1;
+  std::vector<Tiles> wide = wide_options(narrow, requests * descriptor.value_heads, descriptor, target);
+  if (has_few_requests) return wide;
+  if (bucket == kSteps) return {wide.front(), with_steps(wide.front(), 512, 1)};
+  return {wide.front()};
 }
 
 }  // namespace kiln::delta_rule

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "descriptor/tensor.h"
 #include "ops/delta_rule/arguments.h"
@@ -54,7 +55,7 @@ class DeltaRuleLauncher final : public Launcher {
   DeltaRuleLauncher(const Descriptor& descriptor, const Tiles& tiles,
                     std::span<const Kernel> kernels, int sm_count)
       : descriptor_(descriptor),
-        value_splits_(tiles.value_splits),
+        wide_blocks_(tiles.wide_blocks),
         kernels_(kernels.begin(), kernels.end()),
         sm_count_(sm_count) {}
 
@@ -65,12 +66,29 @@ class DeltaRuleLauncher final : public Launcher {
     const int heads = batch.requests * descriptor_.value_heads;
     if (batch.has_chunk_kernel) {
       kernels_[kPlan].launch(1, &params, stream);
-      kernels_[kChunk].launch(std::min(heads * value_splits_, sm_count_), &params, stream);
+      if (!surely_goes_wide(batch)) kernels_[kChunk].launch(std::min(heads, sm_count_), &params, stream);
+      if (wide_blocks_ > 1) {
+        kernels_[kWideChunk].launch(std::min(heads, wide_heads()) * wide_blocks_, &params, stream);
+      }
     }
     kernels_[kStep].launch(heads, &params, stream);
   }
 
  private:
+  // That the wide kernel serves at once.
+  [[nodiscard]] int wide_heads() const { return std::max(sm_count_ / wide_blocks_, 1); }
+
+  [[nodiscard]] bool surely_goes_wide(const Batch& batch) const {
+    return wide_blocks_ > 1 && batch.requests * descriptor_.value_heads <= wide_heads();
+  }
+
+  [[nodiscard]] float wide_limit(const Batch& batch) const {
+    constexpr float kSpeedUp = 1.5F;  // of one value head, at least
+    if (wide_blocks_ == 1) return -1;
+    if (surely_goes_wide(batch)) return std::numeric_limits<float>::infinity();
+    return kSpeedUp * static_cast<float>(wide_heads()) / static_cast<float>(descriptor_.value_heads);
+  }
+
   [[nodiscard]] Params params_of(const kiln_delta_rule_args& args, CUdeviceptr base) const {
     const Batch batch = batch_of(args);
     const Workspace workspace = carve(base, descriptor_, batch.requests);
@@ -91,13 +109,14 @@ class DeltaRuleLauncher final : public Launcher {
             .scale = args.scale > 0 ? args.scale : default_scale,
             .gate_bound = static_cast<float>(descriptor_.gate_bound),
             .norm_eps = static_cast<float>(descriptor_.norm_eps),
+            .wide_limit = wide_limit(batch),
             .queue = workspace.queue,
             .queued_requests = workspace.queued_requests,
             .meetings = workspace.meetings};
   }
 
   Descriptor descriptor_;
-  int value_splits_;
+  int wide_blocks_;
   std::vector<Kernel> kernels_;
   int sm_count_;
 };

@@ -30,7 +30,7 @@ class DeltaRule final : public Operation {
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
-    return kernel_specs(descriptor_, legal_tiles(descriptor_, config, target));
+    return kernel_specs(descriptor_, legal_tiles(descriptor_, config, target), target);
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,

@@ -9,25 +9,35 @@
 namespace kiln::delta_rule {
 namespace {
 
-constexpr std::array<TileField<Tiles>, 6> kFields = {{
+constexpr int kMostStages = StageLayout::kBarrierBytes / 16;
+
+constexpr std::array<TileField<Tiles>, 8> kFields = {{
     {"step_threads", &Tiles::step_threads, 128, 1024},
     {"step_blocks", &Tiles::step_blocks, 1, 8},
-    {"value_splits", &Tiles::value_splits, 1, 4},
-    {"stages", &Tiles::stages, 2, 16},
+    {"stages", &Tiles::stages, 3, kMostStages},
     {"unroll", &Tiles::unroll, 1, 8},
     {"prefetch", &Tiles::prefetch, 0, 1},
+    {"wide_blocks", &Tiles::wide_blocks, 1, 4},
+    {"wide_team", &Tiles::wide_team, 0, 1},
+    {"wide_stages", &Tiles::wide_stages, 3, kMostStages},
 }};
 
 constexpr int kPlanThreads = 256;
-constexpr int kStateWarpColumns = 16;
 constexpr int kLeastThreadsPerSm = 1536;  // of sm_86, sm_89 and sm_120
 
 // Up to here, exp(-G) over a chunk stays within a float's range, and exp(G) above its subnormals.
 constexpr double kShallowGateBound = 80.0 / kChunkTokens;
 
-int chunk_shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
-  const StageLayout layout{descriptor.head_dim, descriptor.value_dim / tiles.value_splits};
-  return layout.first_stage(descriptor.conv_taps) + tiles.stages * layout.bytes();
+// One of the two chunk kernels.
+struct ChunkShape {
+  int value_splits = 1;
+  int team_blocks = 1;
+  int stages = 0;
+};
+
+ChunkShape wide_shape(const Tiles& tiles) {
+  if (tiles.wide_team != 0) return {.team_blocks = tiles.wide_blocks, .stages = tiles.wide_stages};
+  return {.value_splits = tiles.wide_blocks, .stages = tiles.wide_stages};
 }
 
 // For each token that it takes at once: q, k and v, the decays, the output and beta.
@@ -54,7 +64,49 @@ std::vector<Constant> constants(const Descriptor& descriptor,
 
 bool is_power_of_two(int value) { return std::has_single_bit(static_cast<unsigned>(value)); }
 
+KernelSpec chunk_spec(const Descriptor& descriptor, const Tiles& tiles, const ChunkShape& shape,
+                      const Target& target) {
+  const StageLayout layout{descriptor.head_dim, descriptor.value_dim / shape.value_splits};
+  const int warps = state_warps(layout.columns) + shape.stages;
+  const bool is_team = shape.team_blocks > 1;
+  // Helping blocks have no state warps, so all their warps can have stages.
+  const int all_stages =
+      is_team ? std::min(warps, most_stages(descriptor, layout.columns, target)) : shape.stages;
+  const bool shallow = descriptor.gate_bound > 0 && descriptor.gate_bound <= kShallowGateBound;
+  return {.entry = is_team ? "delta_rule_chunk_team" : "delta_rule_chunk",
+          .template_path = is_team ? "delta_rule/chunk_team.cu" : "delta_rule/chunk.cu",
+          .element = descriptor.dtype,
+          .threads = 32 * warps,
+          .shared_bytes = layout.first_stage(descriptor.conv_taps) + all_stages * layout.bytes(),
+          .constants = constants(descriptor, {{"kShallowGate", shallow},
+                                              {"kValueSplits", shape.value_splits},
+                                              {"kTeamBlocks", shape.team_blocks},
+                                              {"kStages", shape.stages},
+                                              {"kAllStages", all_stages},
+                                              {"kUnroll", tiles.unroll},
+                                              {"kPrefetch", tiles.prefetch != 0}})};
+}
+
+std::string flaw_of(const Descriptor& descriptor, const ChunkShape& shape, const Target& target) {
+  if (!is_power_of_two(shape.value_splits)) return "the value channels do not split in three";
+  if (descriptor.out_norm != kNoNorm && shape.value_splits > 1) {
+    return "an output norm needs whole rows, so wide_team or wide_blocks must be 1";
+  }
+  if (shape.team_blocks > 1 && !has_teams(target)) return "wide_team needs sm_90a";
+  const int columns = descriptor.value_dim / shape.value_splits;
+  if (const int most = most_stages(descriptor, columns, target); shape.stages > most) {
+    return fmt::format("shared memory holds {} stages, not {}", most, shape.stages);
+  }
+  return "";
+}
+
 }  // namespace
+
+int most_stages(const Descriptor& descriptor, int columns, const Target& target) {
+  const StageLayout layout{descriptor.head_dim, columns};
+  const int bytes = target.shared_bytes_per_block - layout.first_stage(descriptor.conv_taps);
+  return std::min(bytes / layout.bytes(), kMostStages);
+}
 
 Config to_config(const Tiles& tiles) {
   Config config;
@@ -63,23 +115,15 @@ Config to_config(const Tiles& tiles) {
 }
 
 std::string flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
-  if (!is_power_of_two(tiles.step_threads) || !is_power_of_two(tiles.value_splits) ||
-      !is_power_of_two(tiles.unroll)) {
-    return "step_threads, value_splits and unroll must be powers of two";
+  if (!is_power_of_two(tiles.step_threads) || !is_power_of_two(tiles.unroll)) {
+    return "step_threads and unroll must be powers of two";
   }
   if (tiles.step_threads > 8 * descriptor.value_dim) return "step_threads exceeds 8 * value_dim";
   if (tiles.step_threads * tiles.step_blocks > kLeastThreadsPerSm) {
     return fmt::format("step_threads * step_blocks exceeds {}", kLeastThreadsPerSm);
   }
-  if (descriptor.out_norm != kNoNorm && tiles.value_splits > 1) {
-    return "an output norm needs whole rows, so value_splits must be 1";
-  }
-  if (const int bytes = chunk_shared_bytes(descriptor, tiles);
-      bytes > target.shared_bytes_per_block) {
-    return fmt::format("the stages take {} bytes of shared memory, and a block has {}", bytes,
-                       target.shared_bytes_per_block);
-  }
-  return "";
+  const std::string flaw = flaw_of(descriptor, ChunkShape{.stages = tiles.stages}, target);
+  return flaw.empty() && tiles.wide_blocks > 1 ? flaw_of(descriptor, wide_shape(tiles), target) : flaw;
 }
 
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
@@ -91,29 +135,22 @@ Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Targ
   return tiles;
 }
 
-std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles) {
-  const int state_warps = descriptor.value_dim / tiles.value_splits / kStateWarpColumns;
-  const bool shallow = descriptor.gate_bound > 0 && descriptor.gate_bound <= kShallowGateBound;
-  return {{.entry = "delta_rule_plan",
-           .template_path = "delta_rule/plan.cu",
-           .threads = kPlanThreads,
-           .constants = {{"kDraftTokens", descriptor.draft_tokens}}},
-          {.entry = "delta_rule_chunk",
-           .template_path = "delta_rule/chunk.cu",
-           .element = descriptor.dtype,
-           .threads = 32 * (state_warps + tiles.stages),
-           .shared_bytes = chunk_shared_bytes(descriptor, tiles),
-           .constants = constants(descriptor, {{"kShallowGate", shallow},
-                                               {"kValueSplits", tiles.value_splits},
-                                               {"kStages", tiles.stages},
-                                               {"kUnroll", tiles.unroll},
-                                               {"kPrefetch", tiles.prefetch != 0}})},
-          {.entry = "delta_rule_step",
-           .template_path = "delta_rule/step.cu",
-           .element = descriptor.dtype,
-           .threads = tiles.step_threads,
-           .shared_bytes = step_shared_bytes(descriptor),
-           .constants = constants(descriptor, {{"kBlocksPerSm", tiles.step_blocks}})}};
+std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles,
+                                     const Target& target) {
+  std::vector<KernelSpec> specs = {
+      {.entry = "delta_rule_plan",
+       .template_path = "delta_rule/plan.cu",
+       .threads = kPlanThreads,
+       .constants = {{"kDraftTokens", descriptor.draft_tokens}}},
+      {.entry = "delta_rule_step",
+       .template_path = "delta_rule/step.cu",
+       .element = descriptor.dtype,
+       .threads = tiles.step_threads,
+       .shared_bytes = step_shared_bytes(descriptor),
+       .constants = constants(descriptor, {{"kBlocksPerSm", tiles.step_blocks}})},
+      chunk_spec(descriptor, tiles, {.stages = tiles.stages}, target)};
+  if (tiles.wide_blocks > 1) specs.push_back(chunk_spec(descriptor, tiles, wide_shape(tiles), target));
+  return specs;
 }
 
 }  // namespace kiln::delta_rule

@@ -13,11 +13,21 @@ namespace kiln::delta_rule {
 struct Tiles {
   int step_threads = 0;
   int step_blocks = 0;   // on an SM, which caps the step kernel's registers
-  int value_splits = 0;  // blocks of the chunk kernel that share a value head
-  int stages = 0;        // chunks that such a block prepares at once, with a warp for each
+  int stages = 0;        // chunks that a block of the chunk kernel holds, with a warp for each
   int unroll = 0;        // of a stage's loop over the key channels
   int prefetch = 0;      // a stage's next chunk, into L2
+  // A second chunk kernel serves batches that would leave SMs idle, unless wide_blocks is 1.
+  int wide_blocks = 0;  // for each value head
+  int wide_team = 0;    // 1: they form a cluster and share out the chunks. 0: the value channels
+  int wide_stages = 0;
 };
+
+// The most stages that fit a block which serves `columns` of a value head.
+int most_stages(const Descriptor& descriptor, int columns, const Target& target);
+
+inline int state_warps(int columns) { return columns / 16; }
+
+inline bool has_teams(const Target& target) { return target.arch == "sm_90a"; }
 
 Config to_config(const Tiles& tiles);
 
@@ -27,8 +37,9 @@ std::string flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Targ
 // Throws KILN_INVALID_ARGUMENT if the config is not legal.
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target);
 
-enum KernelIndex : std::uint8_t { kPlan, kChunk, kStep };
+// The last is absent if wide_blocks is 1.
+enum KernelIndex : std::uint8_t { kPlan, kStep, kChunk, kWideChunk };
 
-std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles);
+std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles, const Target& target);
 
 }  // namespace kiln::delta_rule
