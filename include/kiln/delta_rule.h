@@ -44,7 +44,8 @@ typedef struct kiln_delta_rule_args {
   /* With "conv_taps", both with any strides. The channels are those of q, then k, then v. The last
    * tap weighs the token itself, and the state holds earlier inputs, the oldest first. */
   const DLTensor* conv_weight; /* [channels, conv_taps] */
-  const DLTensor* conv_state;  /* read and written: [slots, channels, conv_taps - 1 + draft_tokens] */
+  const DLTensor*
+      conv_state; /* read and written: [slots, channels, conv_taps - 1 + draft_tokens] */
   /* With "out_norm". */
   const DLTensor* out_gate;    /* shaped as `out`: logits, before their activation */
   const DLTensor* norm_weight; /* [value_dim] */

@@ -81,14 +81,18 @@ Family merge() {
 
 Family delta_rule() {
   using Args = kiln_delta_rule_args;
-  return family<Args, kiln_delta_rule_run>(
-      "delta_rule", 2,
-      {FIELD(kRead, q), FIELD(kRead, k), FIELD(kRead, v), FIELD(kRead, gate), FIELD(kRead, beta),
-       FIELD(kWritten, out), FIELD(kRead, a_log), FIELD(kRead, gate_bias), FIELD(kWritten, state),
-       FIELD(kRead, q_starts), FIELD(kRead, state_slots), FIELD(kRead, has_state),
-       FIELD(kFloat, scale), FIELD(kInt, max_q_len), FIELD(kRead, conv_weight),
-       FIELD(kWritten, conv_state), FIELD(kRead, out_gate), FIELD(kRead, norm_weight),
-       FIELD(kRead, draft_lens), FIELD(kRead, accepted_lens), FIELD(kWritten, drafts)});
+  return family<Args, kiln_delta_rule_run>("delta_rule", 2,
+                                           {FIELD(kRead, q),           FIELD(kRead, k),
+                                            FIELD(kRead, v),           FIELD(kRead, gate),
+                                            FIELD(kRead, beta),        FIELD(kWritten, out),
+                                            FIELD(kRead, a_log),       FIELD(kRead, gate_bias),
+                                            FIELD(kWritten, state),    FIELD(kRead, q_starts),
+                                            FIELD(kRead, state_slots), FIELD(kRead, has_state),
+                                            FIELD(kFloat, scale),      FIELD(kInt, max_q_len),
+                                            FIELD(kRead, conv_weight), FIELD(kWritten, conv_state),
+                                            FIELD(kRead, out_gate),    FIELD(kRead, norm_weight),
+                                            FIELD(kRead, draft_lens),  FIELD(kRead, accepted_lens),
+                                            FIELD(kWritten, drafts)});
 }
 
 Family moe() {
@@ -127,8 +131,9 @@ Family repack() {
 }  // namespace
 
 const std::vector<Family>& families() {
-  static const std::vector<Family> all = {attention(), mla(),   append(),       merge(), delta_rule(),
-                                          moe(),       route(), grouped_gemm(), repack()};
+  static const std::vector<Family> all = {attention(), mla(),          append(),
+                                          merge(),     delta_rule(),   moe(),
+                                          route(),     grouped_gemm(), repack()};
   return all;
 }
 

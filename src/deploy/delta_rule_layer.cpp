@@ -34,7 +34,8 @@ std::optional<Json> kda_fields(const ModelConfig& model) {
 }
 
 std::optional<Json> gated_delta_net_fields(const ModelConfig& model) {
-  for (const char* size : {"linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim"}) {
+  for (const char* size :
+       {"linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim"}) {
     if (model.find({size}) == nullptr) return std::nullopt;
   }
   const int head_dim = model.size({"linear_key_head_dim"});

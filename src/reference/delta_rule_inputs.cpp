@@ -71,8 +71,8 @@ void TokenTensor::draw(const Kernel& fill, const DeltaRuleBatch& batch, std::uin
     if (batch.request_of_token[token] >= 0) rows.push_back({layout_.offset(token, 0), lead});
   }
   buffer_.fill(kPoisonByte, stream);
-  fill_rows(fill, buffer_, layout_, rows, {.seed = seed, .deviation = deviation, .exact = lead != 0},
-            stream);
+  fill_rows(fill, buffer_, layout_, rows,
+            {.seed = seed, .deviation = deviation, .exact = lead != 0}, stream);
 }
 
 void TokenTensor::draw_on_host(const DeltaRuleBatch& batch, std::uint64_t seed, float mean,

@@ -22,8 +22,9 @@ constexpr double kFloatTolerance = 2e-4;
 constexpr double kLeastShareOfRms = 0.1;
 
 KernelSpec pass_spec(const Descriptor& descriptor, DeltaPass pass) {
-  return kernel_spec("delta_rule", pass == kRecur ? ElementType::kBf16 : descriptor.dtype,
-                     {{"kPass", int{pass}}, {"kHeadDim", pass == kRecur ? descriptor.head_dim : 1}});
+  return kernel_spec(
+      "delta_rule", pass == kRecur ? ElementType::kBf16 : descriptor.dtype,
+      {{"kPass", int{pass}}, {"kHeadDim", pass == kRecur ? descriptor.head_dim : 1}});
 }
 
 Strided out_layout(const Descriptor& descriptor, const DeltaRuleWorkload& workload) {
@@ -98,12 +99,13 @@ class DeltaRuleProblem final : public Problem {
 
   Verdict verify(CUstream stream) override {
     const bool in_chunks = longest() > delta_rule::kLongestStep;
-    Verdict verdict = out_.verify({.compared_rows = tokens_,
-                                   .writable_rows = tokens_,
-                                   .tolerance = in_chunks ? kChunkTolerance : kRoundingTolerance,
-                                   .name_row = [&](Index token, Index head) { return name_row(token, head); },
-                                   .least_rms = least_rms_},
-                                  stream);
+    Verdict verdict =
+        out_.verify({.compared_rows = tokens_,
+                     .writable_rows = tokens_,
+                     .tolerance = in_chunks ? kChunkTolerance : kRoundingTolerance,
+                     .name_row = [&](Index token, Index head) { return name_row(token, head); },
+                     .least_rms = least_rms_},
+                    stream);
     // The convolution's result may round the other way.
     const double exact = descriptor_.conv_taps > 0 ? kRoundingTolerance : kFloatTolerance;
     const double stored = descriptor_.float_state ? exact : kRoundingTolerance;
@@ -143,7 +145,9 @@ class DeltaRuleProblem final : public Problem {
   double draw_uniform() { return static_cast<double>(hash(++draws_) >> 11) * 0x1p-53; }
 
   // With a slot's margin at each end.
-  [[nodiscard]] Index pool_columns() const { return (slots_ + 2) * pool_heads_ * descriptor_.head_dim; }
+  [[nodiscard]] Index pool_columns() const {
+    return (slots_ + 2) * pool_heads_ * descriptor_.head_dim;
+  }
 
   void allocate_tokens() {
     const Descriptor& d = descriptor_;
@@ -358,10 +362,11 @@ class DeltaRuleProblem final : public Problem {
       if (report.error <= tolerance) continue;
       faults.add([&] {
         const Index matrix = i / descriptor_.head_dim;
-        return fmt::format("slot {}, head {}, key channel {}: error {:.3g}; row {} is {:.5g}, "
-                           "expected {:.5g}",
-                           matrix / pool_heads_ - 1, matrix % pool_heads_, i % descriptor_.head_dim,
-                           report.error, report.worst_column, report.got, report.expected);
+        return fmt::format(
+            "slot {}, head {}, key channel {}: error {:.3g}; row {} is {:.5g}, "
+            "expected {:.5g}",
+            matrix / pool_heads_ - 1, matrix % pool_heads_, i % descriptor_.head_dim, report.error,
+            report.worst_column, report.got, report.expected);
       });
     }
     faults.report(fmt::format("columns of state are off by more than {:.2g}", tolerance), verdict);
@@ -379,9 +384,11 @@ class DeltaRuleProblem final : public Problem {
         if (request.is_idle()) continue;
         for (Index c = 0; c < layout.groups * layout.width; ++c) {
           const auto input = [&](int position) -> double {
-            const Bits value = bits[layout.offset(request.first_token + position, c / layout.width) +
-                                    c % layout.width];
-            return descriptor_.dtype == ElementType::kBf16 ? widen<true>(value) : widen<false>(value);
+            const Bits value =
+                bits[layout.offset(request.first_token + position, c / layout.width) +
+                     c % layout.width];
+            return descriptor_.dtype == ElementType::kBf16 ? widen<true>(value)
+                                                           : widen<false>(value);
           };
           check_window(request, first_channel + c, input, faults);
         }
@@ -393,7 +400,8 @@ class DeltaRuleProblem final : public Problem {
   }
 
   template <typename Input>
-  void check_window(const DeltaRequest& request, Index channel, const Input& input, Faults& faults) {
+  void check_window(const DeltaRequest& request, Index channel, const Input& input,
+                    Faults& faults) {
     MirroredTensor& pool = conv_state_.mirror;
     const int history = descriptor_.conv_taps - 1;
     for (int i = 0; i < history + request.drafts; ++i) {
@@ -408,8 +416,8 @@ class DeltaRuleProblem final : public Problem {
       const double got = pool.take(pool.offset({request.slot, channel, i}));
       if (got == expected) continue;
       faults.add([&] {
-        return fmt::format("slot {}, channel {}, entry {} is {}, expected {}", request.slot, channel,
-                           i, got, expected);
+        return fmt::format("slot {}, channel {}, entry {} is {}, expected {}", request.slot,
+                           channel, i, got, expected);
       });
     }
   }

@@ -52,18 +52,19 @@ DeltaRuleWorkload parse_delta_rule_workload(const Json& workload) {
   const Fields fields(options, "delta_rule workload's options",
                       {"decays", "betas", "alike_keys", "states", "strided", "padding", "implicit",
                        "padded_tokens", "drafts", "max_q_len", "scale"});
-  DeltaRuleWorkload parsed{.lengths = std::move(lengths),
-          .decays = fields.choice("decays", {"normal", "strongest", "weak", "none", "erratic"}),
-          .betas = fields.choice("betas", {"normal", "full", "faint"}),
-          .alike_keys = fields.boolean("alike_keys", false),
-          .states = fields.choice("states", {"all", "some", "none"}),
-          .strided = fields.boolean("strided", false),
-          .padding = fields.boolean("padding", false),
-          .implicit = fields.boolean("implicit", false),
-          .padded_tokens = fields.integer("padded_tokens", kLengths, 0),
-          .drafts = fields.integer("drafts", kLengths, 0),
-          .max_q_len = fields.integer("max_q_len", {.min = -1, .max = kMaxTotal}, -1),
-          .scale = static_cast<float>(fields.number("scale", 0, 1e3, 0))};
+  DeltaRuleWorkload parsed{
+      .lengths = std::move(lengths),
+      .decays = fields.choice("decays", {"normal", "strongest", "weak", "none", "erratic"}),
+      .betas = fields.choice("betas", {"normal", "full", "faint"}),
+      .alike_keys = fields.boolean("alike_keys", false),
+      .states = fields.choice("states", {"all", "some", "none"}),
+      .strided = fields.boolean("strided", false),
+      .padding = fields.boolean("padding", false),
+      .implicit = fields.boolean("implicit", false),
+      .padded_tokens = fields.integer("padded_tokens", kLengths, 0),
+      .drafts = fields.integer("drafts", kLengths, 0),
+      .max_q_len = fields.integer("max_q_len", {.min = -1, .max = kMaxTotal}, -1),
+      .scale = static_cast<float>(fields.number("scale", 0, 1e3, 0))};
   if (parsed.implicit && (parsed.padding || parsed.padded_tokens > 0 ||
                           std::ranges::any_of(parsed.lengths, [](int q) { return q != 1; }))) {
     fields.invalid("implicit", "it needs requests of one token each, and no padding");

@@ -80,7 +80,9 @@ constexpr Family kDeltaRule{
           return reference::delta_rule_kernels(delta_rule::parse_descriptor(descriptor));
         },
     .limits =
-        [](const Json& workload) { return reference::parse_delta_rule_workload(workload).limits(); },
+        [](const Json& workload) {
+          return reference::parse_delta_rule_workload(workload).limits();
+        },
 };
 
 // For a reference that runs on the host.

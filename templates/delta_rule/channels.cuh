@@ -4,8 +4,17 @@
 #include "common/meeting.cuh"
 #include "delta_rule/gates.cuh"
 
-constexpr int kGroup = kValueHeads / kHeads;  // value heads that share a q and a k
+constexpr int kGroup = kValueHeads / kHeads;                 // value heads that share a q and a k
 constexpr int kHistory = kConvTaps > 0 ? kConvTaps - 1 : 0;  // earlier inputs that a token sees
+
+// threadIdx.x, for code that runs seldom. The compiler would otherwise work out all that follows
+// from it ahead of the enclosing loop, and then spill that to make room for the state.
+KILN_DEVICE int fresh_thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < kThreads);
+  return index;
+}
 
 // A block's share of one request: a value head, or some of its columns.
 struct Share {
@@ -69,7 +78,7 @@ KILN_DEVICE void advance_conv_state(const Params& params, const Share& share) {
     u64* meeting = params.meetings + i64{request.index} * kHeads + share.head();
     is_last = __syncthreads_or(threadIdx.x == 0 && arrives_last(meeting, kReaders));
   }
-  for (int c = threadIdx.x + (is_last ? 0 : 2 * kHeadDim); c < 2 * kHeadDim + kColumns;
+  for (int c = fresh_thread_index() + (is_last ? 0 : 2 * kHeadDim); c < 2 * kHeadDim + kColumns;
        c += kThreads) {
     const Channel channel(params, share, c);
     Element window[kHistory + kDraftTokens + 1];

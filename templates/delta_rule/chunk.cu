@@ -13,21 +13,6 @@
 #include "delta_rule/chunk_prepare.cuh"
 #include "delta_rule/chunk_state.cuh"
 
-// Each role has a loop of its own, so that neither keeps the other's values in registers.
-template <typename Role>
-KILN_DEVICE void serve_items(const Params& params, Role role) {
-  u32 parities = 0;
-  for (int item = blockIdx.x; item < item_count(params); item = shared_at<int>(kNextItem)) {
-    const Share share = begin_item(params, item);
-    role(share, parities);
-    if (threadIdx.x == 0) {
-      shared_at<int>(kNextItem) = gridDim.x + atomicAdd(&params.queue->claimed, 1);
-    }
-    __syncthreads();
-    if constexpr (kConvTaps > 0) advance_conv_state<kColumns>(params, share);
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     delta_rule_chunk(const __grid_constant__ Params params) {
   if (threadIdx.x < kStages) {
@@ -37,13 +22,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   join_kernel_chain();
 
+  const auto claim = [&](int) { return gridDim.x + atomicAdd(&params.queue->claimed, 1); };
   const int warp = warp_index();
   if (warp < kStateWarps) {
-    serve_items(params, [&](const Share& share, u32& parities) {
+    serve_items(params, blockIdx.x, true, claim, [&](const Share& share, u32& parities) {
       carry_state(warp, params, share, parities);
     });
   } else {
-    serve_items(params, [&](const Share& share, u32& parity) {
+    serve_items(params, blockIdx.x, true, claim, [&](const Share& share, u32& parity) {
       prepare_chunks({warp - kStateWarps}, params, share, parity);
     });
   }

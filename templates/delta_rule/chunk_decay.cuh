@@ -127,6 +127,19 @@ struct Span {
   }
 };
 
+// The lane's q and k, decayed from a span's start, and its k, decayed to the span's end.
+struct DecayedRows {
+  Pair<Quad> late_queries;
+  Pair<Quad> late_keys;
+  Pair<Quad> early_keys;
+
+  // To the span as it has grown since the last call.
+  KILN_DEVICE void extend(Span& span) {
+    *this = {late_queries * span.before, late_keys * span.before, early_keys * span.after};
+    span = {span.whole};
+  }
+};
+
 // Scores across the cuts between spans of 1, 2 and 4 pairs, and within the lane's pair.
 struct CutScores {
   ChunkScores across[3];
@@ -134,25 +147,23 @@ struct CutScores {
   float queries_within = 0;
 
   KILN_DEVICE ChunkScores gather() {
-    const float keys = sum_over_lanes<4>(keys_within);
-    const float queries = sum_over_lanes<4>(queries_within);
-    ChunkScores scores;
+    return {merge(sum_over_lanes<4>(keys_within), across[0].keys, across[1].keys, across[2].keys),
+            merge(sum_over_lanes<4>(queries_within), across[0].queries, across[1].queries,
+                  across[2].queries)};
+  }
+
+ private:
+  // Two tokens lie across the cut of the highest bit in which their pairs differ.
+  static KILN_DEVICE Scores merge(float within, Scores near, Scores middle, Scores far) {
+    Scores scores;
 #pragma unroll
-    for (int other = 0; other < 4; ++other) {
+    for (int i = 0; i < 8; ++i) {
+      const int own = i / 4, other = i % 4;
       const int apart = lane_pair() ^ (2 * lane_quarter() + other / 2);
-      const auto pick = [&](Scores ChunkScores::* kind, int own, float within) {
-        float score = within;
-#pragma unroll
-        for (int cut = 0; cut < 3; ++cut) {
-          if (apart >= 1 << cut) score = (across[cut].*kind).at(own, other);
-        }
-        (scores.*kind).at(own, other) = score;
-      };
-#pragma unroll
-      for (int own = 0; own < 2; ++own) {
-        pick(&ChunkScores::keys, own, keys);
-        pick(&ChunkScores::queries, own, queries);
-      }
+      const float one = near.at(own, other), two = middle.at(own, other), four = far.at(own, other);
+      const float close = apart == 0 ? within : one;
+      const float distant = apart < 4 ? two : four;
+      scores.at(own, other) = apart < 2 ? close : distant;
     }
     return scores;
   }
@@ -179,36 +190,37 @@ KILN_DEVICE ChunkScores decay_by_channel(const Stage& stage, const Gate& gate,
     const Quad even = decays(logits.even, depths.even), odd = decays(logits.odd, depths.odd);
     Span span{even * odd};
 
-    // Decayed from the pair's start, and to its end.
     const Pair<Quad> queries = slice.load(stage[Stage::kQueries]) * query_factors;
     const Pair<Quad> keys = slice.load(stage[Stage::kKeys]) * key_factors;
-    const Pair<Quad> late_queries = queries * Pair<Quad>{even, span.whole};
-    const Pair<Quad> late_keys = keys * Pair<Quad>{even, span.whole};
-    const Pair<Quad> early_keys{keys.even * odd, keys.odd};
+    const Pair<Quad> from_start{even, span.whole};
+    DecayedRows rows{queries * from_start, keys * from_start, {keys.even * odd, keys.odd}};
     if constexpr (!kShallowGate) {
-      keys.odd.add_dot(early_keys.even, cuts.keys_within);
-      queries.odd.add_dot(early_keys.even, cuts.queries_within);
+      keys.odd.add_dot(rows.early_keys.even, cuts.keys_within);
+      queries.odd.add_dot(rows.early_keys.even, cuts.queries_within);
     }
-#pragma unroll
-    for (int cut = 0; cut < 3; ++cut) {
+    const auto cross = [&](int pairs, ChunkScores& across) {
       if constexpr (!kShallowGate) {
-        const Operand earlier = to_operand(early_keys * span.after);
-        cuts.across[cut].keys.add(to_operand(late_keys * span.before), earlier);
-        cuts.across[cut].queries.add(to_operand(late_queries * span.before), earlier);
+        rows.extend(span);
+        const Operand earlier = to_operand(rows.early_keys);
+        across.keys.add(to_operand(rows.late_keys), earlier);
+        across.queries.add(to_operand(rows.late_queries), earlier);
       }
-      span.merge_with_neighbour(1 << cut);
-    }
+      span.merge_with_neighbour(pairs);
+    };
+    cross(1, cuts.across[0]);
+    cross(2, cuts.across[1]);
+    cross(4, cuts.across[2]);
+    rows.extend(span);
 
-    const Operand decayed_queries = to_operand(late_queries * span.before);
-    const Operand decayed_keys = to_operand(late_keys * span.before);
-    const Pair<Quad> carried_keys = early_keys * span.after;
+    const Operand decayed_queries = to_operand(rows.late_queries);
+    const Operand decayed_keys = to_operand(rows.late_keys);
     slice.store(stage[Stage::kQueries], decayed_queries);
     slice.store(stage[Stage::kKeys], decayed_keys);
-    slice.store(stage[Stage::kCarriedKeys], to_operand(carried_keys));
+    slice.store(stage[Stage::kCarriedKeys], to_operand(rows.early_keys));
     slice.store_decays(stage, span.whole);
     if constexpr (kShallowGate) {
       const Operand grown_keys = to_operand(
-          carried_keys * Quad::of([&](int i) { return fast_reciprocal(span.whole[i]); }));
+          rows.early_keys * Quad::of([&](int i) { return fast_reciprocal(span.whole[i]); }));
       scores.keys.add(decayed_keys, grown_keys);
       scores.queries.add(decayed_queries, grown_keys);
     }
@@ -216,13 +228,14 @@ KILN_DEVICE ChunkScores decay_by_channel(const Stage& stage, const Gate& gate,
   return kShallowGate ? scores : cuts.gather();
 }
 
-// One decay for the whole head leaves the dot product, so the scores of the inputs only need scaling.
+// One decay for the whole head leaves the dot product, so the scores of the inputs only need
+// scaling.
 KILN_DEVICE ChunkScores decay_by_head(const Stage& stage, const Gate& gate,
                                       const TokenScalars& token, ChunkScores scores) {
   // Any deeper decay also leaves nothing, and would cost the running sum its precision.
   constexpr float kDeepest = -64;
-  const float own = gate.depth * Gate::shape(fmaf(gate.slope, token.gate_logit,
-                                                  shared_at<float>(kGateBiases)));
+  const float own =
+      gate.depth * Gate::shape(fmaf(gate.slope, token.gate_logit, shared_at<float>(kGateBiases)));
   const float sum = warp_inclusive_sum(token.exists ? fmaxf(own, kDeepest) : 0);
   const float total = __shfl_sync(kAllLanes, sum, kChunkTokens - 1);
   const Pair<float> to_queries = of_own_tokens(token.query_factor * fast_exp2(sum));

@@ -58,8 +58,9 @@ KILN_DEVICE void load_earlier_inputs(const Stage& stage, const Params& params, c
   const auto place = [&](int i, int c) {
     return stage[Stage::kEarlierInputs] + 2 * (i * kChannels + c);
   };
+  const int lane = fresh_thread_index() % 32;
   if (range.position == 0) {
-    for (int c = lane_index(); c < kChannels; c += 32) {
+    for (int c = lane; c < kChannels; c += 32) {
       const Channel channel(params, share, c);
 #pragma unroll
       for (int i = 0; i < kHistory; ++i) {
@@ -68,7 +69,7 @@ KILN_DEVICE void load_earlier_inputs(const Stage& stage, const Params& params, c
     }
     return;
   }
-  for (int c = lane_index() * kChunkElements; c < kChannels; c += 32 * kChunkElements) {
+  for (int c = lane * kChunkElements; c < kChannels; c += 32 * kChunkElements) {
     const Channel channel(params, share, c);
 #pragma unroll
     for (int i = 0; i < kHistory; ++i) {
@@ -93,7 +94,8 @@ KILN_DEVICE void load_keys(const Stage& stage, const Params& params, const Share
 
 KILN_DEVICE void load_values(const Stage& stage, const Params& params, const Share& share,
                              const TokenRange& range) {
-  ValueWalk::load(stage[Stage::kValues], params.qkv[kV], range, share.value_head, share.first_column);
+  ValueWalk::load(stage[Stage::kValues], params.qkv[kV], range, share.value_head,
+                  share.first_column);
   commit_copies();
 }
 
@@ -151,7 +153,9 @@ KILN_DEVICE void convolve_inputs(const Stage& stage) {
   for (int c = 2 * lane_index(); c < kChannels; c += 64) {
     const bool is_value = c >= 2 * kHeadDim;
     const int column = is_value ? c - 2 * kHeadDim : c % kHeadDim;
-    const int tile = stage[is_value ? Stage::kValues : c < kHeadDim ? Stage::kQueries : Stage::kKeys];
+    const int tile = stage[is_value       ? Stage::kValues
+                           : c < kHeadDim ? Stage::kQueries
+                                          : Stage::kKeys];
     convolve_pair(stage, c, tile + 2 * column, is_value ? kValuePitch : kKeyPitch);
   }
 }

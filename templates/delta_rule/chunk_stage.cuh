@@ -24,7 +24,9 @@ KILN_DEVICE T& shared_at(int offset) {
 KILN_DEVICE u32 address_at(int offset) { return shared_address(dynamic_shared) + offset; }
 
 // Offsets of what a block keeps for one item.
-constexpr int kNextItem = StageLayout::kBarrierBytes;
+constexpr int kItem = StageLayout::kBarrierBytes;
+constexpr int kNextItem = kItem + 4;
+constexpr int kShare = kItem + 16;
 constexpr int kGateBiases = StageLayout::kControlBytes;  // floats, times the gate's slope
 constexpr int kConvWeights = kLayout.conv_weights();     // floats [taps, channels]
 
@@ -59,7 +61,8 @@ struct Stage {
 
   KILN_DEVICE int operator[](int part) const { return kFirst + index * kStageBytes + part; }
 
-  // One lane of the stage's own warp arrives on the first, and one of each state warp on the second.
+  // One lane of the stage's own warp arrives on the first, and one of each state warp on the
+  // second.
   KILN_DEVICE Barrier prepared() const { return {address_at(16 * index)}; }
   KILN_DEVICE Barrier finished() const { return {address_at(16 * index + 8)}; }
 

@@ -111,7 +111,7 @@ KILN_DEVICE void carry_state(int warp, const Params& params, const Share& share,
   WarpState state;
   if (share.request.has_state) {
     state.for_each_pair(
-                        [&](float* pair, int row, int column) { pooled.load<2>(pair, row, column); });
+        [&](float* pair, int row, int column) { pooled.load<2>(pair, row, column); });
   }
   Stage stage{0};
 #pragma unroll 1
@@ -124,5 +124,5 @@ KILN_DEVICE void carry_state(int warp, const Params& params, const Share& share,
     stage.index = stage.index + 1 == kStages ? 0 : stage.index + 1;
   }
   state.for_each_pair(
-                      [&](float* pair, int row, int column) { pooled.store<2>(pair, row, column); });
+      [&](float* pair, int row, int column) { pooled.store<2>(pair, row, column); });
 }

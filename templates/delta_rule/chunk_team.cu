@@ -69,19 +69,6 @@ KILN_DEVICE void receive_chunks(const Stage& stage, const Params& params, const 
   }
 }
 
-// Items are dealt out in turn, since a team's blocks must agree and there are few.
-template <typename Role>
-KILN_DEVICE void serve_items(const Params& params, bool leads, Role role) {
-  const int items = item_count(params);
-  u32 parities = 0;
-  for (int item = blockIdx.x / kTeamBlocks; item < items; item += gridDim.x / kTeamBlocks) {
-    const Share share = begin_item(params, item);
-    role(share, parities);
-    __syncthreads();
-    if (kConvTaps > 0 && leads) advance_conv_state<kColumns>(params, share);
-  }
-}
-
 // No block signals one that may have ended: each signal is waited for.
 extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kTeamBlocks, 1, 1)
     delta_rule_chunk_team(const __grid_constant__ Params params) {
@@ -95,18 +82,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kTeam
   cluster_sync();
   join_kernel_chain();
 
+  // Items are dealt out in turn, since a team's blocks must agree and there are few.
+  const int team = blockIdx.x / kTeamBlocks;
+  const auto deal = [](int item) { return item + gridDim.x / kTeamBlocks; };
   const int warp = warp_index();
   if (rank != 0) {
-    serve_items(params, false, [&](const Share& share, u32& parity) {
+    serve_items(params, team, false, deal, [&](const Share& share, u32& parity) {
       if (warp < kAllStages) send_chunks({warp * kHelpingBlocks + rank - 1}, params, share, parity);
     });
+  } else if (warp < kStateWarps) {
+    serve_items(params, team, true, deal, [&](const Share& share, u32& parities) {
+      carry_state(warp, params, share, parities);
+    });
   } else {
-    serve_items(params, true, [&](const Share& share, u32& parities) {
-      if (warp < kStateWarps) {
-        carry_state(warp, params, share, parities);
-      } else {
-        receive_chunks({warp - kStateWarps}, params, share, parities);
-      }
+    serve_items(params, team, true, deal, [&](const Share& share, u32& parity) {
+      receive_chunks({warp - kStateWarps}, params, share, parity);
     });
   }
 }

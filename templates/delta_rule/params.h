@@ -31,7 +31,7 @@ struct Batch : StateBatch {
 // The requests that the chunk kernel serves, the longest first.
 struct Queue {
   int requests;
-  int claimed;  // items, beyond each block's first
+  int claimed;     // items, beyond each block's first
   bool goes_wide;  // to the kernel that gives a value head several blocks
 };
 
@@ -84,7 +84,7 @@ struct StageLayout {
     return key_scores() + 4 * kChunkTokens * kChunkTokens;
   }
 
-  // Ahead of the stages: barriers, the next item, the gate's biases, the convolution's weights.
+  // Ahead of the stages: barriers, the item, the gate's biases, the convolution's weights.
   static constexpr int kBarrierBytes = 256;
   static constexpr int kControlBytes = kBarrierBytes + 128;
   [[nodiscard]] constexpr int conv_weights() const { return kControlBytes + 4 * head_dim; }

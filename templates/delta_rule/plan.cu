@@ -39,8 +39,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const PrefixSum<int> sum = block_prefix_sum(places[threadIdx.x], scratch);
   places[threadIdx.x] = sum.before;
   if (threadIdx.x == 0) {
-    *params.queue = {.requests = sum.total, .claimed = 0, .goes_wide = tokens <= params.wide_limit * longest};
+    *params.queue = {
+        .requests = sum.total, .claimed = 0, .goes_wide = tokens <= params.wide_limit * longest};
   }
   __syncthreads();
-  for_each_queued([&](const Request& request, int place) { params.queued_requests[place] = request.index; });
+  for_each_queued(
+      [&](const Request& request, int place) { params.queued_requests[place] = request.index; });
 }

@@ -63,7 +63,8 @@ struct State {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-      for (int i = 0; i < kRowShare; i += 4) pooled.load<4>(rows[r] + i, r * kRowStep, i * kRowLanes);
+      for (int i = 0; i < kRowShare; i += 4)
+        pooled.load<4>(rows[r] + i, r * kRowStep, i * kRowLanes);
     }
   }
 
@@ -176,7 +177,7 @@ struct ChannelInputs {
 struct GateInputs {
   static_assert(kThreads >= kHeadDim);
 
-  int c = static_cast<int>(threadIdx.x) - (kThreads - kHeadDim);
+  int c = fresh_thread_index() - (kThreads - kHeadDim);
   float a_log, bias;
   Element logits[kStagedTokens], betas[kStagedTokens];
 
@@ -209,7 +210,7 @@ KILN_DEVICE void stage_tokens(StagedToken* staged, const Params& params, const S
   ChannelInputs channels[ceil_div(kChannels, kThreads)];
 #pragma unroll
   for (int i = 0; i < ceil_div(kChannels, kThreads); ++i) {
-    channels[i].load(params, share, first, i * kThreads + threadIdx.x);
+    channels[i].load(params, share, first, i * kThreads + fresh_thread_index());
   }
   const GateInputs gates(params, share, first);
 #pragma unroll
@@ -222,8 +223,8 @@ struct OutputChunk {
   static constexpr int kLanes = kValueDim / kChunkElements;
   static_assert(kStagedTokens * kLanes <= kThreads);
 
-  int t = min(static_cast<int>(threadIdx.x) / kLanes, kStagedTokens);
-  int column = threadIdx.x % kLanes * kChunkElements;
+  int t = min(fresh_thread_index() / kLanes, kStagedTokens);
+  int column = fresh_thread_index() % kLanes * kChunkElements;
   int token;
   bool exists;
 

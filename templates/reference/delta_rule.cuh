@@ -90,8 +90,8 @@ template <bool kBf16>
 KILN_PORTABLE void draw_states(const DeltaParams& p, Index thread) {
   const DeltaPool& pool = p.pool;
   const Index matrix = thread / p.head_dim / p.value_dim;
-  const bool is_state = matrix % pool.heads < p.value_heads &&
-                        pool.slots_with_state[matrix / pool.heads] != 0;
+  const bool is_state =
+      matrix % pool.heads < p.value_heads && pool.slots_with_state[matrix / pool.heads] != 0;
   float value = is_state ? normal(hash(hash(pool.seed) + thread)) / 4 : reinterpret_bits<float>(-1);
   if (pool.is_float) {
     static_cast<float*>(pool.initial)[thread] = value;
@@ -155,8 +155,8 @@ KILN_PORTABLE void activate_step(const DeltaParams& p, Index thread) {
     q[c] = static_cast<float>(q[c] / q_norm * p.scale);
     k[c] = static_cast<float>(k[c] / k_norm);
     const int gate = gates == 1 ? 0 : c;
-    const double x = element_of<kBf16>(p.gate, token, value_head, gate) +
-                     p.gate_bias[value_head * gates + gate];
+    const double x =
+        element_of<kBf16>(p.gate, token, value_head, gate) + p.gate_bias[value_head * gates + gate];
     const double softplus = x > 40 ? x : log1p(exp(x));
     decays[c] = static_cast<float>(
         exp(p.gate_bound > 0 ? -p.gate_bound * logistic(rate * x) : -rate * softplus));
@@ -180,7 +180,8 @@ KILN_PORTABLE void recur(const DeltaParams& p, Index thread) {
 
   for (int i = 0; i < request.accepted; ++i) {
     const float* draft =
-        p.drafts + ((Index{request.slot} * p.draft_tokens + i) * p.value_heads + head) * p.draft_floats();
+        p.drafts +
+        ((Index{request.slot} * p.draft_tokens + i) * p.value_heads + head) * p.draft_floats();
     KILN_UNROLL
     for (int c = 0; c < kHeadDim; ++c) {
       state[c] = state[c] * draft[c] + draft[kHeadDim + c] * draft[2 * kHeadDim + channel];

@@ -137,7 +137,8 @@ TEST_CASE_METHOD(DeltaRuleArguments, "wrong delta rule arguments are named", "[d
   CHECK_REFUSED(with(&Args::conv_state, bf16({9, 768, 5}, {0, 5, 1})),
                 invalid("conv_state overlaps"));
   CHECK_REFUSED(with(&Args::out_gate, nullptr), invalid("out_gate is NULL"));
-  CHECK_REFUSED(with(&Args::drafts, make(kFloat32, {8, 2, 4, 320})), invalid("drafts", "slots = 9"));
+  CHECK_REFUSED(with(&Args::drafts, make(kFloat32, {8, 2, 4, 320})),
+                invalid("drafts", "slots = 9"));
   CHECK_REFUSED(with(&Args::scale, std::nanf("")), invalid("scale is nan"));
   CHECK_REFUSED(with(&Args::max_q_len, -1), invalid("max_q_len is -1"));
   descriptor.conv_taps = 0;

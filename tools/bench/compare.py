@@ -49,7 +49,7 @@ def summarize(error: Exception) -> str:
 
 
 def settings_for(row: Row, with_flex: bool) -> Iterator[Setting]:
-    if row.get("group") == "kda":
+    if row.get("group") in ("kda", "delta_rule"):
         return delta_rule_settings(row)
     return moe_settings(row) if "tokens" in row else attention_settings(row, with_flex)
 

@@ -154,7 +154,10 @@ def main() -> int:
     layers = [
         (kimi.KimiLinearDeltaAttention(kimi.KimiLinearConfig(**kda_sizes), 0), kda_inputs),
         (glm.Glm5NextTextLinearAttention(glm.Glm5NextTextConfig(**kda_sizes), 0), kda_inputs),
-        (qwen.Qwen3_5GatedDeltaNet(qwen.Qwen3_5TextConfig(**qwen_sizes), 0), gated_delta_net_inputs),
+        (
+            qwen.Qwen3_5GatedDeltaNet(qwen.Qwen3_5TextConfig(**qwen_sizes), 0),
+            gated_delta_net_inputs,
+        ),
     ]
     x = torch.randn(TOKENS, HIDDEN, device="cuda")
     passed = True

@@ -7,8 +7,9 @@
 namespace kiln::delta_rule {
 namespace {
 
-// A prompt's heads run side by side and its tokens do not, so the value heads of all requests decide
-// how many blocks can share each. Buckets that no batch of a descriptor can reach are left out.
+// A prompt's heads run side by side and its tokens do not, so the value heads of all requests
+// decide how many blocks can share each. Buckets that no batch of a descriptor can reach are left
+// out.
 struct PromptBucket {
   const char* name;
   int most_heads;
@@ -91,8 +92,10 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, std::size_t bucket,
   // Many requests may be one prompt among decodes.
   const std::span<const PromptBucket> prompts = prompt_buckets(descriptor);
   const bool has_few_requests = bucket != kSteps && bucket < prompts.size();
-  const int requests = has_few_requests ? prompts[bucket - 1].most_heads / descriptor.value_heads : 1;
-  std::vector<Tiles> wide = wide_options(narrow, requests * descriptor.value_heads, descriptor, target);
+  const int requests =
+      has_few_requests ? prompts[bucket - 1].most_heads / descriptor.value_heads : 1;
+  std::vector<Tiles> wide =
+      wide_options(narrow, requests * descriptor.value_heads, descriptor, target);
   if (has_few_requests) return wide;
   if (bucket == kSteps) return {wide.front(), with_steps(wide.front(), 512, 1)};
   return {wide.front()};

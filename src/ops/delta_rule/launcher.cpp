@@ -22,9 +22,10 @@ struct Workspace {
 
 Workspace carve(CUdeviceptr base, const Descriptor& descriptor, std::int64_t requests) {
   WorkspaceCarver carver(base);
-  return {carver.take<Queue>(1), carver.take<int>(requests),
-          carver.take<unsigned long long>(descriptor.conv_taps > 0 ? requests * descriptor.heads : 0),
-          carver.bytes()};
+  return {
+      carver.take<Queue>(1), carver.take<int>(requests),
+      carver.take<unsigned long long>(descriptor.conv_taps > 0 ? requests * descriptor.heads : 0),
+      carver.bytes()};
 }
 
 template <typename T>
@@ -66,7 +67,8 @@ class DeltaRuleLauncher final : public Launcher {
     const int heads = batch.requests * descriptor_.value_heads;
     if (batch.has_chunk_kernel) {
       kernels_[kPlan].launch(1, &params, stream);
-      if (!surely_goes_wide(batch)) kernels_[kChunk].launch(std::min(heads, sm_count_), &params, stream);
+      if (!surely_goes_wide(batch))
+        kernels_[kChunk].launch(std::min(heads, sm_count_), &params, stream);
       if (wide_blocks_ > 1) {
         kernels_[kWideChunk].launch(std::min(heads, wide_heads()) * wide_blocks_, &params, stream);
       }
@@ -86,7 +88,8 @@ class DeltaRuleLauncher final : public Launcher {
     constexpr float kSpeedUp = 1.5F;  // of one value head, at least
     if (wide_blocks_ == 1) return -1;
     if (surely_goes_wide(batch)) return std::numeric_limits<float>::infinity();
-    return kSpeedUp * static_cast<float>(wide_heads()) / static_cast<float>(descriptor_.value_heads);
+    return kSpeedUp * static_cast<float>(wide_heads()) /
+           static_cast<float>(descriptor_.value_heads);
   }
 
   [[nodiscard]] Params params_of(const kiln_delta_rule_args& args, CUdeviceptr base) const {

@@ -123,7 +123,8 @@ std::string flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Targ
     return fmt::format("step_threads * step_blocks exceeds {}", kLeastThreadsPerSm);
   }
   const std::string flaw = flaw_of(descriptor, ChunkShape{.stages = tiles.stages}, target);
-  return flaw.empty() && tiles.wide_blocks > 1 ? flaw_of(descriptor, wide_shape(tiles), target) : flaw;
+  return flaw.empty() && tiles.wide_blocks > 1 ? flaw_of(descriptor, wide_shape(tiles), target)
+                                               : flaw;
 }
 
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
@@ -149,7 +150,8 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
        .shared_bytes = step_shared_bytes(descriptor),
        .constants = constants(descriptor, {{"kBlocksPerSm", tiles.step_blocks}})},
       chunk_spec(descriptor, tiles, {.stages = tiles.stages}, target)};
-  if (tiles.wide_blocks > 1) specs.push_back(chunk_spec(descriptor, tiles, wide_shape(tiles), target));
+  if (tiles.wide_blocks > 1)
+    specs.push_back(chunk_spec(descriptor, tiles, wide_shape(tiles), target));
   return specs;
 }
 

@@ -12,10 +12,10 @@ namespace kiln::delta_rule {
 // None changes the order of any sum, so every config gives the same bits.
 struct Tiles {
   int step_threads = 0;
-  int step_blocks = 0;   // on an SM, which caps the step kernel's registers
-  int stages = 0;        // chunks that a block of the chunk kernel holds, with a warp for each
-  int unroll = 0;        // of a stage's loop over the key channels
-  int prefetch = 0;      // a stage's next chunk, into L2
+  int step_blocks = 0;  // on an SM, which caps the step kernel's registers
+  int stages = 0;       // chunks that a block of the chunk kernel holds, with a warp for each
+  int unroll = 0;       // of a stage's loop over the key channels
+  int prefetch = 0;     // a stage's next chunk, into L2
   // A second chunk kernel serves batches that would leave SMs idle, unless wide_blocks is 1.
   int wide_blocks = 0;  // for each value head
   int wide_team = 0;    // 1: they form a cluster and share out the chunks. 0: the value channels
@@ -40,6 +40,7 @@ Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Targ
 // The last is absent if wide_blocks is 1.
 enum KernelIndex : std::uint8_t { kPlan, kStep, kChunk, kWideChunk };
 
-std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles, const Target& target);
+std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles,
+                                     const Target& target);
 
 }  // namespace kiln::delta_rule
