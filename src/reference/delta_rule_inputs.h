@@ -9,6 +9,9 @@
 
 namespace kiln::reference {
 
+// From 0 to 1.
+inline double uniform(std::uint64_t random) { return static_cast<double>(random >> 11) * 0x1p-53; }
+
 // Which rows and slots the requests have, after a seed has dealt the workload's lengths anew.
 struct DeltaRuleBatch {
   DeltaRuleBatch() = default;

@@ -5,8 +5,7 @@
 
 #include <cmath>
 
-#include "driver/driver.h"
-#include "reference/delta_rule_inputs.h"
+#include "reference/delta_rule_pools.h"
 
 namespace kiln::reference {
 namespace {
@@ -59,7 +58,7 @@ class DeltaRuleProblem final : public Problem {
       : descriptor_(descriptor),
         workload_(workload),
         tokens_(workload.limits().max_tokens),
-        slots_(DeltaRuleBatch::slots_for(workload)),
+        pools_(descriptor, workload),
         fill_(load(kernel_spec("fill", descriptor.dtype))),
         out_(out_layout(descriptor, workload), descriptor.dtype, load) {
     for (int pass = kDrawStates; pass <= kCompareStates; ++pass) {
@@ -67,7 +66,6 @@ class DeltaRuleProblem final : public Problem {
     }
     allocate_tokens();
     allocate_parameters();
-    allocate_pool();
     const OwnedStream stream;
     redraw(0, stream.handle());
     bind_arguments();
@@ -90,11 +88,7 @@ class DeltaRuleProblem final : public Problem {
 
   void poison_outputs(CUstream stream) override {
     out_.buffer().fill(kPoisonByte, stream);
-    check(driver().cuMemcpyDtoDAsync(state_.address(), initial_state_.address(), state_.bytes(),
-                                     stream),
-          "restoring the states");
-    conv_state_.mirror.restore(stream);
-    drafts_.mirror.restore(stream);
+    pools_.restore(stream);
   }
 
   Verdict verify(CUstream stream) override {
@@ -109,9 +103,11 @@ class DeltaRuleProblem final : public Problem {
     // The convolution's result may round the other way.
     const double exact = descriptor_.conv_taps > 0 ? kRoundingTolerance : kFloatTolerance;
     const double stored = descriptor_.float_state ? exact : kRoundingTolerance;
-    check_states(in_chunks ? kChunkTolerance : stored, stream, verdict);
-    if (descriptor_.conv_taps > 0) check_conv_state(stream, verdict);
-    if (descriptor_.draft_tokens > 0) check_drafts(exact, stream, verdict);
+    run_pass(kCompareStates, reference_params(), pools_.state_columns(), stream);
+    pools_.check_states(in_chunks ? kChunkTolerance : stored, stream, verdict);
+    if (descriptor_.conv_taps > 0)
+      pools_.check_conv_state(batch_, {&q_, &k_, &v_}, stream, verdict);
+    if (descriptor_.draft_tokens > 0) pools_.check_drafts(batch_, steps_, exact, stream, verdict);
     return verdict;
   }
 
@@ -129,7 +125,7 @@ class DeltaRuleProblem final : public Problem {
     }
     draw_tokens(stream);
     draw_parameters(stream);
-    draw_pools(stream);
+    pools_.draw(batch_, ++draws_, stream);
     run_reference(stream);
     poison_outputs(stream);
     synchronize(stream);
@@ -140,13 +136,6 @@ class DeltaRuleProblem final : public Problem {
   [[nodiscard]] int gate_width() const { return descriptor_.head_decay ? 1 : descriptor_.head_dim; }
   [[nodiscard]] int longest() const {
     return workload_.lengths.empty() ? 0 : std::ranges::max(workload_.lengths);
-  }
-  double draw_normal() { return normal(hash(++draws_)); }
-  double draw_uniform() { return static_cast<double>(hash(++draws_) >> 11) * 0x1p-53; }
-
-  // With a slot's margin at each end.
-  [[nodiscard]] Index pool_columns() const {
-    return (slots_ + 2) * pool_heads_ * descriptor_.head_dim;
   }
 
   void allocate_tokens() {
@@ -173,32 +162,7 @@ class DeltaRuleProblem final : public Problem {
     gate_bias_ = d.head_decay ? SmallTensor(kFloat32, {d.value_heads})
                               : SmallTensor(kFloat32, {d.value_heads, d.head_dim}, gap);
     if (d.out_norm != delta_rule::kNoNorm) norm_weight_ = {dtype(), {d.value_dim}};
-    if (d.conv_taps > 0) {
-      // Engines keep the channels contiguous, and checkpoints the taps.
-      conv_weight_ = {dtype(), {d.conv_channels(), d.conv_taps}, gap};
-      conv_state_ = {dtype(),
-                     {slots_, d.conv_channels(), d.conv_state_length()},
-                     gap,
-                     workload_.strided ? std::vector{0, 2, 1} : std::vector{0, 1, 2}};
-    }
-    if (d.draft_tokens > 0) {
-      drafts_ = {kFloat32, {slots_, d.draft_tokens, d.value_heads, d.head_channels()}, gap};
-    }
-  }
-
-  void allocate_pool() {
-    const Descriptor& d = descriptor_;
-    pool_heads_ = d.value_heads + (workload_.strided ? 1 : 0);
-    const Index elements = pool_columns() * d.value_dim;
-    state_ = allocate<Byte>(elements * (d.float_state ? 4 : 2));
-    initial_state_ = DeviceBuffer(state_.bytes());
-    expected_state_ = allocate<float>(elements);
-    state_reports_ = allocate<RowReport>(pool_columns());
-    const Index head_stride = Index{d.value_dim} * d.head_dim;
-    state_view_ = TensorView(state_.data(), current_device(), d.float_state ? kFloat32 : dtype(),
-                             {slots_, d.value_heads, d.value_dim, d.head_dim},
-                             {pool_heads_ * head_stride, head_stride, d.head_dim, 1},
-                             pool_heads_ * head_stride);
+    if (d.conv_taps > 0) conv_weight_ = {dtype(), {d.conv_channels(), d.conv_taps}, gap};
   }
 
   void bind_arguments() {
@@ -211,19 +175,19 @@ class DeltaRuleProblem final : public Problem {
              .out = out_view_.get(),
              .a_log = a_log_.get(),
              .gate_bias = gate_bias_.get(),
-             .state = state_view_.get(),
+             .state = pools_.state(),
              .q_starts = q_starts_.get(),
              .state_slots = state_slots_.get(),
              .has_state = has_state_.get(),
              .scale = workload_.scale,
              .max_q_len = workload_.max_q_len < 0 ? longest() : workload_.max_q_len,
              .conv_weight = conv_weight_.get(),
-             .conv_state = conv_state_.get(),
+             .conv_state = pools_.conv_state.get(),
              .out_gate = out_gate_.get(),
              .norm_weight = norm_weight_.get(),
              .draft_lens = draft_lens_.get(),
              .accepted_lens = accepted_lens_.get(),
-             .drafts = drafts_.get()};
+             .drafts = pools_.drafts.get()};
   }
 
   void draw_tokens(CUstream stream) {
@@ -238,38 +202,11 @@ class DeltaRuleProblem final : public Problem {
 
   void draw_parameters(CUstream stream) {
     const GateDraw gate = gate_draw(workload_.decays);
-    a_log_.draw([&](Index) { return gate.largest_a_log * draw_uniform(); }, stream);
-    gate_bias_.draw([&](Index) { return gate.bias + gate.bias_deviation * draw_normal(); }, stream);
-    norm_weight_.draw([&](Index) { return 1 + draw_normal() / 4; }, stream);
-    conv_weight_.draw([&](Index) { return draw_normal() / 2; }, stream);
-  }
-
-  // All that no request may read holds NaN.
-  void draw_pools(CUstream stream) {
-    const Descriptor& d = descriptor_;
-    std::vector<int> with_state(slots_ + 2);
-    std::vector<int> accepted(slots_, -d.conv_taps);
-    for (const DeltaRequest& request : batch_.served) {
-      if (!request.has_state) continue;
-      with_state[request.slot + 1] = 1;
-      accepted[request.slot] = request.accepted;
-    }
-    slots_with_state_ = to_device(with_state, stream);
-    conv_state_.draw(
-        [&](Index i) {
-          const Index slot = i / d.conv_state_length() / d.conv_channels();
-          const bool is_read = i % d.conv_state_length() < accepted[slot] + d.conv_taps - 1;
-          return is_read ? draw_normal() : std::nan("");
-        },
-        stream);
-    drafts_.draw(
-        [&](Index i) {
-          const Index draft = i / d.head_channels() / d.value_heads;
-          if (draft % d.draft_tokens >= accepted[draft / d.draft_tokens]) return std::nan("");
-          const Index part = i % d.head_channels() / d.head_dim;
-          return part == 0 ? draw_uniform() : draw_normal() / (part == 1 ? 10 : 1);
-        },
-        stream);
+    a_log_.draw([&](Index) { return gate.largest_a_log * uniform(hash(++draws_)); }, stream);
+    gate_bias_.draw([&](Index) { return gate.bias + gate.bias_deviation * normal(hash(++draws_)); },
+                    stream);
+    norm_weight_.draw([&](Index) { return 1 + normal(hash(++draws_)) / 4; }, stream);
+    conv_weight_.draw([&](Index) { return normal(hash(++draws_)) / 2; }, stream);
   }
 
   [[nodiscard]] DeltaParams reference_params() const {
@@ -293,17 +230,10 @@ class DeltaRuleProblem final : public Problem {
             .a_log = a_log_.floats(),
             .gate_bias = gate_bias_.floats(),
             .conv_weight = conv_weight_.floats(),
-            .conv_state = conv_state_.floats(),
+            .conv_state = pools_.conv_state.floats(),
             .norm_weight = norm_weight_.floats(),
-            .drafts = drafts_.floats(),
-            .pool = {.heads = pool_heads_,
-                     .is_float = d.float_state,
-                     .slots_with_state = data_of<int>(slots_with_state_),
-                     .initial = initial_state_.data(),
-                     .got = state_.data(),
-                     .expected = data_of<float>(expected_state_),
-                     .reports = data_of<RowReport>(state_reports_),
-                     .seed = draws_}};
+            .drafts = pools_.drafts.floats(),
+            .pool = pools_.state_params()};
   }
 
   void run_pass(DeltaPass pass, DeltaParams params, Index threads, CUstream stream) const {
@@ -325,7 +255,7 @@ class DeltaRuleProblem final : public Problem {
     params.expected = data_of<float>(out_.expected());
     out_.expected().fill(kPoisonByte, stream);
 
-    run_pass(kDrawStates, params, pool_columns() * d.value_dim, stream);
+    run_pass(kDrawStates, params, pools_.state_columns() * d.value_dim, stream);
     run_pass(kActivate, params, rows, stream);
     run_pass(kRecur, params, std::ssize(batch_.served) * d.value_heads * d.value_dim, stream);
     if (d.out_norm != delta_rule::kNoNorm) run_pass(kNormalise, params, rows, stream);
@@ -352,118 +282,18 @@ class DeltaRuleProblem final : public Problem {
                        request.length, request.slot, head);
   }
 
-  void check_states(double tolerance, CUstream stream, Verdict& verdict) const {
-    run_pass(kCompareStates, reference_params(), pool_columns(), stream);
-    const std::vector<RowReport> reports = to_host<RowReport>(state_reports_, stream);
-    Faults faults;
-    for (Index i = 0; i < std::ssize(reports); ++i) {
-      const RowReport& report = reports[i];
-      verdict.worst_row_error = std::max<double>(verdict.worst_row_error, report.error);
-      if (report.error <= tolerance) continue;
-      faults.add([&] {
-        const Index matrix = i / descriptor_.head_dim;
-        return fmt::format(
-            "slot {}, head {}, key channel {}: error {:.3g}; row {} is {:.5g}, "
-            "expected {:.5g}",
-            matrix / pool_heads_ - 1, matrix % pool_heads_, i % descriptor_.head_dim, report.error,
-            report.worst_column, report.got, report.expected);
-      });
-    }
-    faults.report(fmt::format("columns of state are off by more than {:.2g}", tolerance), verdict);
-  }
-
-  void check_conv_state(CUstream stream, Verdict& verdict) {
-    MirroredTensor& pool = conv_state_.mirror;
-    pool.download(stream);
-    Faults faults;
-    Index first_channel = 0;
-    for (const TokenTensor* tensor : {&q_, &k_, &v_}) {
-      const std::vector<Bits> bits = tensor->download(stream);
-      const Strided layout = tensor->input().layout;
-      for (const DeltaRequest& request : batch_.served) {
-        if (request.is_idle()) continue;
-        for (Index c = 0; c < layout.groups * layout.width; ++c) {
-          const auto input = [&](int position) -> double {
-            const Bits value =
-                bits[layout.offset(request.first_token + position, c / layout.width) +
-                     c % layout.width];
-            return descriptor_.dtype == ElementType::kBf16 ? widen<true>(value)
-                                                           : widen<false>(value);
-          };
-          check_window(request, first_channel + c, input, faults);
-        }
-      }
-      first_channel += layout.groups * layout.width;
-    }
-    faults.report("entries of conv_state are wrong", verdict);
-    pool.check_rest_unchanged("conv_state", verdict);
-  }
-
-  template <typename Input>
-  void check_window(const DeltaRequest& request, Index channel, const Input& input,
-                    Faults& faults) {
-    MirroredTensor& pool = conv_state_.mirror;
-    const int history = descriptor_.conv_taps - 1;
-    for (int i = 0; i < history + request.drafts; ++i) {
-      const int position = request.length - request.drafts - history + i;
-      double expected = 0;
-      if (position >= 0) {
-        expected = input(position);
-      } else if (request.has_state) {
-        expected =
-            pool.input(pool.offset({request.slot, channel, request.accepted + history + position}));
-      }
-      const double got = pool.take(pool.offset({request.slot, channel, i}));
-      if (got == expected) continue;
-      faults.add([&] {
-        return fmt::format("slot {}, channel {}, entry {} is {}, expected {}", request.slot,
-                           channel, i, got, expected);
-      });
-    }
-  }
-
-  void check_drafts(double tolerance, CUstream stream, Verdict& verdict) {
-    const Descriptor& d = descriptor_;
-    MirroredTensor& pool = drafts_.mirror;
-    pool.download(stream);
-    const Index step_floats = reference_params().step_floats();
-    Faults faults;
-    for (const DeltaRequest& request : batch_.served) {
-      const Index first_token = request.first_token + request.length - request.drafts;
-      for (Index row = 0; row < Index{request.drafts} * d.value_heads; ++row) {
-        const float* expected = &steps_[(first_token * d.value_heads + row) * step_floats];
-        const Index first = pool.offset({request.slot, row / d.value_heads, row % d.value_heads});
-        for (int i = 0; i < d.head_channels(); ++i) {
-          const double got = pool.take(first + i);
-          if (std::abs(got - expected[i]) <= tolerance * (0.1 + std::abs(expected[i]))) continue;
-          faults.add([&] {
-            return fmt::format("slot {}, draft {}, head {}: element {} is {:.5g}, expected {:.5g}",
-                               request.slot, row / d.value_heads, row % d.value_heads, i, got,
-                               expected[i]);
-          });
-        }
-      }
-    }
-    faults.report("elements of drafts are wrong", verdict);
-    pool.check_rest_unchanged("drafts", verdict);
-  }
-
   Descriptor descriptor_;
   DeltaRuleWorkload workload_;
   Index tokens_;
-  Index slots_;
+  DeltaRulePools pools_;
   Kernel fill_;
   std::vector<Kernel> passes_;
   std::uint64_t draws_ = 0;
   DeltaRuleBatch batch_;
 
   TokenTensor q_, k_, v_, gate_, beta_, out_gate_;
-  SmallTensor a_log_, gate_bias_, norm_weight_, conv_weight_, conv_state_, drafts_;
+  SmallTensor a_log_, gate_bias_, norm_weight_, conv_weight_;
   UploadedTensor q_starts_, state_slots_, has_state_, draft_lens_, accepted_lens_;
-
-  Index pool_heads_ = 0;
-  DeviceBuffer state_, initial_state_, expected_state_, state_reports_, slots_with_state_;
-  TensorView state_view_;
 
   Output out_;
   TensorView out_view_;
