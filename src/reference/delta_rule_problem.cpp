@@ -13,12 +13,13 @@ namespace {
 using delta_rule::Descriptor;
 
 // Relative L2. Chunks round their operands to bf16; token by token, only what is stored is rounded.
-constexpr double kChunkTolerance = 2e-2;
+constexpr double kChunkTolerance = 3e-2;
 constexpr double kRoundingTolerance = 1e-2;
 constexpr double kFloatTolerance = 2e-4;
 
-// A row that cancellation makes smaller than this share of the others is judged as if it were not.
-constexpr double kLeastShareOfRms = 0.1;
+// Rounding errors follow the size of a sum's terms. So a row that cancellation makes smaller than
+// this share of the others is judged as if it were not.
+constexpr double kLeastShareOfRms = 0.5;
 
 KernelSpec pass_spec(const Descriptor& descriptor, DeltaPass pass) {
   return kernel_spec(

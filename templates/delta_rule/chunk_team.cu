@@ -85,18 +85,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kTeam
   // Items are dealt out in turn, since a team's blocks must agree and there are few.
   const int team = blockIdx.x / kTeamBlocks;
   const auto deal = [](int item) { return item + gridDim.x / kTeamBlocks; };
-  const int warp = warp_index();
   if (rank != 0) {
     serve_items(params, team, false, deal, [&](const Share& share, u32& parity) {
+      const int warp = warp_index();
       if (warp < kAllStages) send_chunks({warp * kHelpingBlocks + rank - 1}, params, share, parity);
     });
-  } else if (warp < kStateWarps) {
+  } else if (warp_index() < kStateWarps) {
     serve_items(params, team, true, deal, [&](const Share& share, u32& parities) {
-      carry_state(warp, params, share, parities);
+      carry_state(warp_index(), params, share, parities);
     });
   } else {
     serve_items(params, team, true, deal, [&](const Share& share, u32& parity) {
-      receive_chunks({warp - kStateWarps}, params, share, parity);
+      receive_chunks({warp_index() - kStateWarps}, params, share, parity);
     });
   }
 }
