@@ -32,7 +32,7 @@ struct TileWalk {
   template <typename Action>
   static KILN_DEVICE void over(const TokenArray& array, const TokenRange& range, int head,
                                int first_column, Action action) {
-    const int first = 2 * (lane_index() / kLanes);
+    const int first = token_of_row(lane_index() / kLanes);
     Element* address = at(array, range.token + first, head) + first_column + column();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {

@@ -97,7 +97,7 @@ def with_random_weights(layer: nn.Module) -> nn.Module:
     for module in layer.modules():
         if isinstance(module, nn.Linear):
             module.register_forward_hook(lambda _module, _inputs, out: out.bfloat16().float())
-    return layer.cuda()
+    return layer
 
 
 def steps() -> Iterator[tuple[int, int]]:
@@ -107,11 +107,13 @@ def steps() -> Iterator[tuple[int, int]]:
 
 
 def serve(inputs: Inputs, norm_eps: float) -> Tensor:
+    device = inputs.per_token["v"].device
+
     def integers(*values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device="cuda")
+        return torch.tensor(values, dtype=torch.int32, device=device)
 
     def pool(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.full((2, *shape), torch.nan, dtype=dtype, device="cuda")
+        return torch.full((2, *shape), torch.nan, dtype=dtype, device=device)
 
     heads = inputs.per_token["v"].shape[1]
     channels, taps = inputs.weights["conv_weight"].shape
@@ -135,7 +137,7 @@ def serve(inputs: Inputs, norm_eps: float) -> Tensor:
             norm_eps=norm_eps,
             q_starts=integers(0, length),
             state_slots=integers(1),
-            has_state=torch.tensor([first > 0], device="cuda"),
+            has_state=torch.tensor([first > 0], device=device),
             draft_lens=integers(drafts),
             accepted_lens=integers(accepted),
         )
@@ -145,10 +147,9 @@ def serve(inputs: Inputs, norm_eps: float) -> Tensor:
     return inputs.out_projection(torch.cat(outputs).flatten(1).float())
 
 
-def main() -> int:
+@torch.no_grad()
+def main(device: torch.device) -> int:
     torch.manual_seed(0)
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.allow_tf32 = False
     kda_sizes = {"hidden_size": HIDDEN, "linear_num_heads": 4, "linear_head_dim": HEAD_DIM}
     qwen_sizes = {"hidden_size": HIDDEN, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
     layers = [
@@ -159,10 +160,10 @@ def main() -> int:
             gated_delta_net_inputs,
         ),
     ]
-    x = torch.randn(TOKENS, HIDDEN, device="cuda")
+    x = torch.randn(TOKENS, HIDDEN, device=device)
     passed = True
     for layer, inputs_of in layers:
-        expected = with_random_weights(layer)(x[None])[0]
+        expected = with_random_weights(layer).to(device)(x[None])[0]
         got = serve(inputs_of(layer, x), layer.layer_norm_epsilon)
         errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1)
         print(f"{type(layer).__name__}: mean error {errors.mean():.2e}, worst {errors.max():.2e}")
@@ -171,4 +172,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    torch.backends.cudnn.allow_tf32 = False
+    sys.exit(main(torch.device("cuda")))

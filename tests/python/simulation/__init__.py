@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import kiln
-from simulation import attention, moe
+from simulation import attention, delta_rule, moe
 
 FAKES = Path(os.environ.get("KILN_BUILD_DIR", Path(__file__).parents[3] / "build")) / "fake_driver"
 # What a child process needs to find the same fake GPUs and compiler.
@@ -20,6 +20,8 @@ CONTRACTS = {
     "attention": attention.attend,
     "append": attention.append,
     "merge": attention.merge,
+    "delta_rule": delta_rule.delta_rule,
+    "kda": delta_rule.delta_rule,
     "moe": moe.moe,
     "repack": moe.repack,
 }
