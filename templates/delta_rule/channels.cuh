@@ -7,8 +7,8 @@
 constexpr int kGroup = kValueHeads / kHeads;                 // value heads that share a q and a k
 constexpr int kHistory = kConvTaps > 0 ? kConvTaps - 1 : 0;  // earlier inputs that a token sees
 
-// threadIdx.x, for code that runs seldom. The compiler would otherwise work out all that follows
-// from it ahead of the enclosing loop, and then spill that to make room for the state.
+// threadIdx.x, for code outside the innermost loops. The compiler would otherwise work out all that
+// follows from it ahead of the enclosing loop, and then spill that to make room for the state.
 KILN_DEVICE int fresh_thread_index() {
   int index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));

@@ -22,17 +22,18 @@ struct TileWalk {
   static constexpr int kRowStep = 32 / kLanes;
   static constexpr int kRounds = kChunkTokens / kRowStep;
 
-  static KILN_DEVICE int column() { return lane_index() % kLanes * kChunkElements; }
+  static KILN_DEVICE int first_row() { return fresh_thread_index() % 32 / kLanes; }
+  static KILN_DEVICE int column() { return fresh_thread_index() % kLanes * kChunkElements; }
 
   static KILN_DEVICE int offset(int round) {
-    return lane_index() / kLanes * kPitch + 2 * column() + round * kRowStep * kPitch;
+    return first_row() * kPitch + 2 * column() + round * kRowStep * kPitch;
   }
 
   // Calls action(round, the lane's chunk of the tensor, whether its token exists).
   template <typename Action>
   static KILN_DEVICE void over(const TokenArray& array, const TokenRange& range, int head,
                                int first_column, Action action) {
-    const int first = token_of_row(lane_index() / kLanes);
+    const int first = token_of_row(first_row());
     Element* address = at(array, range.token + first, head) + first_column + column();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {

@@ -40,10 +40,10 @@ KILN_DEVICE void serve_items(const Params& params, int first_item, bool writes_s
   u32 parities = 0;
   for (int item = first_item; item < item_count(params); item = shared_at<int>(kNextItem)) {
     begin_item(params, item);
-    if (threadIdx.x == 0) shared_at<int>(kItem) = item;
+    if (fresh_thread_index() == 0) shared_at<int>(kItem) = item;
     __syncthreads();
     role(shared_at<Share>(kShare), parities);
-    if (threadIdx.x == 0) shared_at<int>(kNextItem) = next_item(shared_at<int>(kItem));
+    if (fresh_thread_index() == 0) shared_at<int>(kNextItem) = next_item(shared_at<int>(kItem));
     __syncthreads();
     if (kConvTaps > 0 && writes_state) {
       advance_conv_state<kColumns>(params, shared_at<Share>(kShare));

@@ -47,8 +47,9 @@ std::vector<Tiles> wide_options(const Tiles& tiles, int heads, const Descriptor&
     if (fits && flaw_of(descriptor, wide, target).empty()) options.push_back(wide);
   };
   add(4, false);
-  add(4, true);
+  // A cluster lies within one GPC, so 32 clusters of four may not all fit at once.
   add(3, true);
+  add(4, true);
   add(2, false);
   add(2, true);
   add(1, false);
