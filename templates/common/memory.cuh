@@ -136,6 +136,13 @@ KILN_DEVICE void store_chunk_if(bool condition, void* target, uint4 chunk) {
       : "memory");
 }
 
+// Whole 16-byte chunks. It does nothing before Hopper.
+KILN_DEVICE void prefetch_range_to_l2(const void* address, u32 bytes) {
+  if constexpr (__CUDA_ARCH__ >= 900) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+  }
+}
+
 KILN_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

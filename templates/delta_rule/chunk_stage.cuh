@@ -6,7 +6,7 @@
 #include "delta_rule/channels.cuh"
 
 constexpr int kColumns = kValueDim / kValueSplits;
-constexpr int kStateWarps = kColumns / 16;
+constexpr int kStateWarps = kColumns / kWarpColumns;
 constexpr int kChannels = 2 * kHeadDim + kColumns;
 constexpr StageLayout kLayout{kHeadDim, kColumns};
 constexpr int kKeyPitch = kLayout.key_pitch();
@@ -15,6 +15,10 @@ constexpr int kStageBytes = kLayout.bytes();
 static_assert(kThreads == 32 * (kStateWarps + kStages));
 static_assert(kSharedBytes == kLayout.first_stage(kConvTaps) + kAllStages * kStageBytes);
 static_assert(kStages <= kAllStages && 16 * kAllStages <= StageLayout::kBarrierBytes);
+
+KILN_DEVICE int role_index() {
+  return kStateLast ? kThreads / 32 - 1 - warp_index() : warp_index();
+}
 
 template <typename T>
 KILN_DEVICE T& shared_at(int offset) {

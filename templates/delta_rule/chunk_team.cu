@@ -87,16 +87,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kTeam
   const auto deal = [](int item) { return item + gridDim.x / kTeamBlocks; };
   if (rank != 0) {
     serve_items(params, team, false, deal, [&](const Share& share, u32& parity) {
-      const int warp = warp_index();
+      const int warp = role_index();
       if (warp < kAllStages) send_chunks({warp * kHelpingBlocks + rank - 1}, params, share, parity);
     });
-  } else if (warp_index() < kStateWarps) {
+  } else if (role_index() < kStateWarps) {
     serve_items(params, team, true, deal, [&](const Share& share, u32& parities) {
-      carry_state(warp_index(), params, share, parities);
+      carry_state(role_index(), params, share, parities);
     });
   } else {
     serve_items(params, team, true, deal, [&](const Share& share, u32& parity) {
-      receive_chunks({warp_index() - kStateWarps}, params, share, parity);
+      receive_chunks({role_index() - kStateWarps}, params, share, parity);
     });
   }
 }

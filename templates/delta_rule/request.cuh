@@ -44,10 +44,13 @@ struct Request {
     }
   }
 
-  KILN_DEVICE bool is_idle() const { return length == 0 && accepted == 0; }
   KILN_DEVICE int committed() const { return length - drafts; }
 
   KILN_DEVICE bool goes_in_chunks(const Batch& batch) const {
     return batch.has_chunk_kernel && length > kLongestStep && drafts == 0 && accepted == 0;
+  }
+
+  KILN_DEVICE bool goes_in_steps(const Batch& batch) const {
+    return (length > 0 || accepted > 0) && !goes_in_chunks(batch);
   }
 };

@@ -255,9 +255,42 @@ struct OutputChunk {
   }
 };
 
+KILN_DEVICE Share share_of(const Params& params, int block) {
+  return {Request(params.batch, block / kValueHeads), block % kValueHeads};
+}
+
+// For one warp. Memory then stays busy while blocks stage and compute, which two blocks on an SM
+// are too few to ensure.
+KILN_DEVICE void prefetch_share(const Params& params, const Share& share) {
+  const Request& request = share.request;
+  if (!request.goes_in_steps(params.batch)) return;
+  const int lane = lane_index();
+  if (lane == 0 && request.has_state) {
+    prefetch_range_to_l2(PooledState(params, request.slot, share.value_head, 0, 0).origin,
+                         kValueDim * kHeadDim * PooledState::kBytes);
+  }
+  if (lane < request.accepted) {
+    prefetch_range_to_l2(Draft(params, share, lane).decays, kChannels * sizeof(float));
+  }
+  // A lane for each 32-byte sector of a token's inputs.
+  if (16 * lane >= kChannels) return;
+  const Channel channel(params, share, 16 * lane);
+  for (int t = 0; t < min(request.length, kStagedTokens); ++t) {
+    prefetch_to_l2(channel.inputs + t * channel.token_stride);
+    prefetch_to_l2(at(params.gate, request.first_token + t, share.value_head) +
+                   (kHeadDecay ? 0 : 16 * lane % kHeadDim));
+  }
+#pragma unroll
+  for (int i = 0; i < kHistory; ++i) {
+    // These reach each sector whether the channels or the entries are contiguous.
+    prefetch_to_l2(
+        at(params.conv_state, request.slot, channel.index + i * 16 / max(kHistory, 1), i));
+  }
+}
+
 KILN_DEVICE void serve(const Params& params, const Share& share) {
   const Request& request = share.request;
-  if (request.is_idle() || request.goes_in_chunks(params.batch)) return;
+  if (!request.goes_in_steps(params.batch)) return;
 
   const PooledState pooled(params, request.slot, share.value_head, state_row(0), key_channel(0));
   State state;
@@ -296,7 +329,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   // run beside it, and only the last holds the chain.
   const bool beside_chunks = params.batch.has_chunk_kernel;
   if (!beside_chunks) join_kernel_chain();
-  serve(params, {Request(params.batch, blockIdx.x / kValueHeads),
-                 static_cast<int>(blockIdx.x % kValueHeads)});
+  const Share share = share_of(params, blockIdx.x);
+  if (kBlocksAhead > 0 && threadIdx.x < 32 && blockIdx.x + kBlocksAhead < gridDim.x) {
+    prefetch_share(params, share_of(params, blockIdx.x + kBlocksAhead));
+  }
+  serve(params, share);
   if (beside_chunks && blockIdx.x == gridDim.x - 1) join_kernel_chain();
 }

@@ -31,7 +31,7 @@ Json batch_of(int requests, int tokens, int drafts = 0) {
 }
 
 int stages_for(const Descriptor& descriptor, int columns, const Target& target) {
-  return std::min(kChunkWarps - state_warps(columns), most_stages(descriptor, columns, target));
+  return std::min(kChunkWarps - columns / 16, most_stages(descriptor, columns, target));
 }
 
 // The ways to give each of `heads` value heads several blocks, the best guess first.
@@ -46,9 +46,13 @@ std::vector<Tiles> wide_options(const Tiles& tiles, int heads, const Descriptor&
     const bool fits = blocks == 1 || heads * blocks <= target.sm_count;
     if (fits && flaw_of(descriptor, wide, target).empty()) options.push_back(wide);
   };
-  add(4, false);
+  // Blocks that split the value channels each prepare every chunk, which must then be cheap.
+  const bool is_cheap =
+      descriptor.conv_taps == 0 && (descriptor.head_decay || descriptor.has_shallow_gate());
+  if (is_cheap) add(4, false);
   // A cluster lies within one GPC, so 32 clusters of four may not all fit at once.
   add(3, true);
+  if (!is_cheap) add(4, false);
   add(4, true);
   add(2, false);
   add(2, true);
@@ -87,9 +91,10 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, std::size_t bucket,
                               const Target& target) {
   const Tiles narrow{.step_threads = 256,
                      .step_blocks = 2,
+                     .step_ahead = 128,
                      .stages = stages_for(descriptor, descriptor.value_dim, target),
                      .unroll = 1,
-                     .prefetch = 1};
+                     .prefetch = 0};
   // Many requests may be one prompt among decodes.
   const std::span<const PromptBucket> prompts = prompt_buckets(descriptor);
   const bool has_few_requests = bucket != kSteps && bucket < prompts.size();

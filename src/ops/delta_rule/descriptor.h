@@ -22,6 +22,11 @@ struct Descriptor {
   double norm_eps = 0;
   int draft_tokens = 0;
 
+  // Then exp(-G) over a chunk stays within a float's range, and exp(G) above its subnormals.
+  [[nodiscard]] bool has_shallow_gate() const {
+    return gate_bound > 0 && gate_bound * kChunkTokens <= 80;
+  }
+
   [[nodiscard]] std::int64_t conv_channels() const {
     return std::int64_t{2} * heads * head_dim + std::int64_t{value_heads} * value_dim;
   }

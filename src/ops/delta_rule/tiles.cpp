@@ -11,7 +11,10 @@ namespace {
 
 constexpr int kMostStages = StageLayout::kBarrierBytes / 16;
 
-constexpr std::array<TileField<Tiles>, 8> kFields = {{
+constexpr std::array<TileField<Tiles>, 11> kFields = {{
+    {"step_ahead", &Tiles::step_ahead, 0, 1024},
+    {"state_last", &Tiles::state_last, 0, 1},
+    {"wide_warp_columns", &Tiles::wide_warp_columns, 16, 32},
     {"step_threads", &Tiles::step_threads, 128, 1024},
     {"step_blocks", &Tiles::step_blocks, 1, 8},
     {"stages", &Tiles::stages, 3, kMostStages},
@@ -25,19 +28,20 @@ constexpr std::array<TileField<Tiles>, 8> kFields = {{
 constexpr int kPlanThreads = 256;
 constexpr int kLeastThreadsPerSm = 1536;  // of sm_86, sm_89 and sm_120
 
-// Up to here, exp(-G) over a chunk stays within a float's range, and exp(G) above its subnormals.
-constexpr double kShallowGateBound = 80.0 / kChunkTokens;
-
 // One of the two chunk kernels.
 struct ChunkShape {
   int value_splits = 1;
   int team_blocks = 1;
   int stages = 0;
+  int warp_columns = 16;
 };
 
 ChunkShape wide_shape(const Tiles& tiles) {
-  if (tiles.wide_team != 0) return {.team_blocks = tiles.wide_blocks, .stages = tiles.wide_stages};
-  return {.value_splits = tiles.wide_blocks, .stages = tiles.wide_stages};
+  const bool is_team = tiles.wide_team != 0;
+  return {.value_splits = is_team ? 1 : tiles.wide_blocks,
+          .team_blocks = is_team ? tiles.wide_blocks : 1,
+          .stages = tiles.wide_stages,
+          .warp_columns = tiles.wide_warp_columns};
 }
 
 // For each token that it takes at once: q, k and v, the decays, the output and beta.
@@ -67,21 +71,22 @@ bool is_power_of_two(int value) { return std::has_single_bit(static_cast<unsigne
 KernelSpec chunk_spec(const Descriptor& descriptor, const Tiles& tiles, const ChunkShape& shape,
                       const Target& target) {
   const StageLayout layout{descriptor.head_dim, descriptor.value_dim / shape.value_splits};
-  const int warps = state_warps(layout.columns) + shape.stages;
+  const int warps = layout.columns / shape.warp_columns + shape.stages;
   const bool is_team = shape.team_blocks > 1;
   // Helping blocks have no state warps, so all their warps can have stages.
   const int all_stages =
       is_team ? std::min(warps, most_stages(descriptor, layout.columns, target)) : shape.stages;
-  const bool shallow = descriptor.gate_bound > 0 && descriptor.gate_bound <= kShallowGateBound;
   return {.entry = is_team ? "delta_rule_chunk_team" : "delta_rule_chunk",
           .template_path = is_team ? "delta_rule/chunk_team.cu" : "delta_rule/chunk.cu",
           .element = descriptor.dtype,
           .threads = 32 * warps,
           .shared_bytes = layout.first_stage(descriptor.conv_taps) + all_stages * layout.bytes(),
-          .constants = constants(descriptor, {{"kShallowGate", shallow},
+          .constants = constants(descriptor, {{"kShallowGate", descriptor.has_shallow_gate()},
                                               {"kValueSplits", shape.value_splits},
                                               {"kTeamBlocks", shape.team_blocks},
                                               {"kStages", shape.stages},
+                                              {"kWarpColumns", shape.warp_columns},
+                                              {"kStateLast", tiles.state_last != 0},
                                               {"kAllStages", all_stages},
                                               {"kUnroll", tiles.unroll},
                                               {"kPrefetch", tiles.prefetch != 0}})};
@@ -94,6 +99,7 @@ std::string flaw_of(const Descriptor& descriptor, const ChunkShape& shape, const
   }
   if (shape.team_blocks > 1 && !has_teams(target)) return "wide_team needs sm_90a";
   const int columns = descriptor.value_dim / shape.value_splits;
+  if (columns % shape.warp_columns != 0) return "wide_warp_columns must divide a block's columns";
   if (const int most = most_stages(descriptor, columns, target); shape.stages > most) {
     return fmt::format("shared memory holds {} stages, not {}", most, shape.stages);
   }
@@ -148,7 +154,8 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
        .element = descriptor.dtype,
        .threads = tiles.step_threads,
        .shared_bytes = step_shared_bytes(descriptor),
-       .constants = constants(descriptor, {{"kBlocksPerSm", tiles.step_blocks}})},
+       .constants = constants(
+           descriptor, {{"kBlocksPerSm", tiles.step_blocks}, {"kBlocksAhead", tiles.step_ahead}})},
       chunk_spec(descriptor, tiles, {.stages = tiles.stages}, target)};
   if (tiles.wide_blocks > 1)
     specs.push_back(chunk_spec(descriptor, tiles, wide_shape(tiles), target));
