@@ -6,6 +6,7 @@
 #include <set>
 
 #include "deploy/layer_types.h"
+#include "deploy/recurrent_layers.h"
 #include "support/error.h"
 
 namespace kiln {
@@ -201,16 +202,36 @@ std::optional<std::string> not_a_decoder(const ModelConfig& model) {
   return std::nullopt;
 }
 
+// Layers of a type that is not attention are recurrent, or else unserved under `description`.
+void add_other_layers(const ModelConfig& model, std::string_view type,
+                      const std::string& description, const ServingSettings& settings,
+                      ModelLayers& found) {
+  try {
+    if (std::optional<Layer> layer = recurrent_layer(model, type, settings)) {
+      found.layers.push_back(std::move(*layer));
+    } else {
+      found.unserved.push_back(description);
+    }
+  } catch (const Error& error) {
+    if (error.status() != KILN_UNSUPPORTED) throw;
+    found.unserved.push_back(fmt::format("{}: {}", description, error.what()));
+  }
+}
+
 // Some hybrids show their other layers only by those layers' sizes.
-void name_unlisted_layers(const ModelConfig& model, ModelLayers& found) {
-  const auto name = [&](const char* feature, ModelConfig::Names signs) {
+void add_unlisted_layers(const ModelConfig& model, const ServingSettings& settings,
+                         ModelLayers& found) {
+  const auto add = [&](const char* type, const char* feature, ModelConfig::Names signs) {
     if (model.find(signs) == nullptr) return;
-    found.unserved.push_back(fmt::format("{} ({})", feature, model.quote(signs)));
+    add_other_layers(model, type, fmt::format("{} ({})", feature, model.quote(signs)), settings,
+                     found);
   };
-  name("linear_attention layers", {"linear_attn_config", "linear_num_value_heads"});
-  name("state_space layers", {"mamba_d_state", "ssm_state_size", "state_size", "lru_width"});
-  name("conv layers", {"conv_L_cache"});
-  name("block-sparse layers with a fixed pattern", {"blocksparse_block_size"});
+  add("linear_attention", "linear_attention layers",
+      {"linear_attn_config", "linear_num_value_heads"});
+  add("state_space", "state_space layers",
+      {"mamba_d_state", "ssm_state_size", "state_size", "lru_width"});
+  add("conv", "conv layers", {"conv_L_cache"});
+  add("block_sparse", "block-sparse layers with a fixed pattern", {"blocksparse_block_size"});
 }
 
 bool is_served(std::string_view type) {
@@ -227,7 +248,7 @@ void add_attention_layers(const ModelConfig& model, const ServingSettings& setti
     return;
   }
   const LayerTypes types = layer_types(model);
-  std::map<std::string, int> unserved_counts;
+  std::map<std::string, int> other_counts;
   std::set<std::pair<std::string, Json>> kinds;  // full attention sorts before windows
   for (std::size_t i = 0; i < types.of_layer.size(); ++i) {
     const std::string& type = types.of_layer[i];
@@ -235,20 +256,22 @@ void add_attention_layers(const ModelConfig& model, const ServingSettings& setti
       kinds.emplace(type == kFullAttention ? "" : type,
                     layer_overrides(model, static_cast<int>(i), type));
     } else if (type != "moe" && type != "mlp") {
-      ++unserved_counts[type];
+      ++other_counts[type];
     }
-    if (kinds.size() + unserved_counts.size() > kMaxKinds) {
+    if (kinds.size() + other_counts.size() > kMaxKinds) {
       fail(KILN_INVALID_ARGUMENT, "the model has more than {} kinds of layer; check its \"{}\"",
            kMaxKinds, model.find({"per_layer_config"}) ? "per_layer_config" : types.field);
     }
   }
-  for (const auto& [type, count] : unserved_counts) {
-    found.unserved.push_back(
-        fmt::format("{} {:.80} layers ({})", count, Json(type).dump(-1, ' ', true), types.field));
+  for (const auto& [type, count] : other_counts) {
+    add_other_layers(
+        model, type,
+        fmt::format("{} {:.80} layers ({})", count, Json(type).dump(-1, ' ', true), types.field),
+        settings, found);
   }
-  if (unserved_counts.empty()) name_unlisted_layers(model, found);
+  if (other_counts.empty()) add_unlisted_layers(model, settings, found);
   // A pure state-space model has no attention to describe.
-  if (!found.unserved.empty() && model.find(kHeads) == nullptr) return;
+  if ((!found.unserved.empty() || !found.layers.empty()) && model.find(kHeads) == nullptr) return;
 
   for (const auto& [sorted_type, overrides] : kinds) {
     const std::string_view type = sorted_type.empty() ? kFullAttention : sorted_type;

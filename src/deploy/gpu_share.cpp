@@ -7,19 +7,12 @@
 namespace kiln {
 namespace {
 
-int divide_among(const Json& descriptor, const char* field, int ranks) {
-  const int whole = descriptor.at(field);
-  if (whole % ranks != 0) fail(KILN_INVALID_ARGUMENT, "{} {} does not divide evenly", field, whole);
-  return whole / ranks;
-}
-
 Json head_share(Json descriptor, int ranks) {
   if (descriptor.contains("q_heads")) {
-    descriptor["q_heads"] = divide_among(descriptor, "q_heads", ranks);
+    descriptor["q_heads"] = divide_among(descriptor["q_heads"], "q_heads", ranks);
   }
   if (descriptor.contains("kv_heads")) {
-    const bool replicated = ranks % descriptor["kv_heads"].get<int>() == 0;
-    descriptor["kv_heads"] = replicated ? 1 : divide_among(descriptor, "kv_heads", ranks);
+    descriptor["kv_heads"] = divide_or_replicate(descriptor["kv_heads"], "kv_heads", ranks);
   }
   return descriptor;
 }
@@ -78,8 +71,22 @@ Json canonical(const Json& descriptor) { return make_operation(descriptor)->desc
 
 }  // namespace
 
+int divide_among(int whole, const char* field, int ranks) {
+  if (whole % ranks != 0) fail(KILN_INVALID_ARGUMENT, "{} {} does not divide evenly", field, whole);
+  return whole / ranks;
+}
+
+int divide_or_replicate(int whole, const char* field, int ranks) {
+  return ranks % whole == 0 ? 1 : divide_among(whole, field, ranks);
+}
+
 Layer gpu_share(const Layer& layer, int tensor_parallel, int expert_parallel) {
   Layer share{.name = layer.name};
+  if (layer.divide) {
+    for (const Json& descriptor : layer.divide(tensor_parallel)) {
+      share.operations.push_back(canonical(descriptor));
+    }
+  }
   for (const Json& descriptor : layer.operations) {
     if (descriptor.at("op") != "moe") {
       share.operations.push_back(canonical(head_share(descriptor, tensor_parallel)));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,9 @@ struct Layer {
   std::vector<Json> operations;
   std::vector<Json> companions;  // appends and merges, of no use without the operations
   std::string checkpoint;        // of an MoE's repacks; empty if it needs none
+  // In place of `operations`, for a layer with a rule of its own: what each of `ranks` GPUs holds.
+  // Throws KILN_INVALID_ARGUMENT if it does not divide so.
+  std::function<std::vector<Json>(int ranks)> divide;
 };
 
 // What the readers of a config find.

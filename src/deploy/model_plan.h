@@ -11,8 +11,8 @@
 namespace kiln {
 
 struct ModelPlan {
-  // As one GPU holds them, canonical and distinct: each kind of attention, the MoE layers, then
-  // append, merge and repack.
+  // As one GPU holds them, canonical and distinct: recurrent layers, each kind of attention, the
+  // MoE layers, then append, merge and repack.
   std::vector<Json> descriptors;
   // The layers without a descriptor. An engine can run them elsewhere and still use the others.
   std::vector<std::string> unserved;
