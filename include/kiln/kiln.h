@@ -7,6 +7,8 @@
 
 #include <kiln/attention.h>
 #include <kiln/core.h>
+#include <kiln/mamba.h>
 #include <kiln/moe.h>
+#include <kiln/short_conv.h>
 
 #endif

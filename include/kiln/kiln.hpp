@@ -119,6 +119,17 @@ class Op {
     throw_on_failure(kiln_repack_run(get(), &args, workspace, workspace_bytes, stream));
   }
 
+  void run(kiln_mamba_args args, void* workspace, std::size_t workspace_bytes, void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_mamba_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
+  void run(kiln_short_conv_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_short_conv_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
   [[nodiscard]] kiln_op* get() const noexcept { return handle_.get(); }
 
  private:

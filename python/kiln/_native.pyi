@@ -169,3 +169,43 @@ class Op:
         workspace: Tensor | None = None,
         stream: Stream | int | None = None,
     ) -> None: ...
+    @overload  # mamba
+    def run(
+        self,
+        *,
+        x: Tensor,
+        out: Tensor,
+        dt: Tensor,
+        b: Tensor,
+        c: Tensor,
+        a: Tensor,
+        state: Tensor,
+        z: Tensor | None = None,
+        dt_bias: Tensor | None = None,
+        skip: Tensor | None = None,
+        q_starts: Tensor | None = None,
+        state_slots: Tensor | None = None,
+        has_state: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        dt_min: float = 0,
+        dt_max: float = 0,
+        max_q_len: int = 0,
+        norm_eps: float = 0,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
+    @overload  # short_conv
+    def run(
+        self,
+        *,
+        x: Tensor,
+        out: Tensor,
+        conv_weight: Tensor,
+        conv_state: Tensor,
+        conv_bias: Tensor | None = None,
+        q_starts: Tensor | None = None,
+        state_slots: Tensor | None = None,
+        has_state: Tensor | None = None,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...

@@ -81,3 +81,14 @@ kiln_status kiln_moe_run(const kiln_op* op, const kiln_moe_args* args, void* wor
                          size_t workspace_bytes, void* stream) {
   return api::run("moe", "kiln_moe_args", op, args, workspace, workspace_bytes, stream);
 }
+
+kiln_status kiln_mamba_run(const kiln_op* op, const kiln_mamba_args* args, void* workspace,
+                           size_t workspace_bytes, void* stream) {
+  return api::run("mamba", "kiln_mamba_args", op, args, workspace, workspace_bytes, stream);
+}
+
+kiln_status kiln_short_conv_run(const kiln_op* op, const kiln_short_conv_args* args,
+                                void* workspace, size_t workspace_bytes, void* stream) {
+  return api::run("short_conv", "kiln_short_conv_args", op, args, workspace, workspace_bytes,
+                  stream);
+}

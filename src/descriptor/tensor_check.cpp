@@ -28,6 +28,8 @@ std::string describe(DLDataType dtype) {
       return fmt::format("float{}{}", dtype.bits, lanes);
     case kDLBfloat:
       return fmt::format("bfloat{}{}", dtype.bits, lanes);
+    case kDLBool:
+      return "bool" + lanes;
     case kDLFloat8_e4m3fn:
       return "float8_e4m3fn" + lanes;
     case kDLFloat8_e5m2:

@@ -24,6 +24,8 @@ constexpr std::array kFamilies = {Family{"attention", attention::make_operation}
                                   Family{"moe", moe::make_operation},
                                   Family{"route", route::make_operation},
                                   Family{"grouped_gemm", grouped_gemm::make_operation},
+                                  Family{"mamba", mamba::make_operation},
+                                  Family{"short_conv", short_conv::make_operation},
                                   Family{"repack", repack::make_operation}};
 
 }  // namespace

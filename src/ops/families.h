@@ -31,3 +31,11 @@ std::unique_ptr<Operation> make_operation(const Json& descriptor);
 namespace kiln::grouped_gemm {
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }
+
+namespace kiln::mamba {
+std::unique_ptr<Operation> make_operation(const Json& descriptor);
+}
+
+namespace kiln::short_conv {
+std::unique_ptr<Operation> make_operation(const Json& descriptor);
+}

@@ -6,10 +6,12 @@
 #include "reference/append_problem.h"
 #include "reference/attention_problem.h"
 #include "reference/grouped_gemm_problem.h"
+#include "reference/mamba_problem.h"
 #include "reference/merge_problem.h"
 #include "reference/mla_problem.h"
 #include "reference/moe_problem.h"
 #include "reference/route_problem.h"
+#include "reference/short_conv_problem.h"
 #include "support/error.h"
 
 namespace kiln {
@@ -146,10 +148,47 @@ constexpr Family kGroupedGemm{
         },
 };
 
+constexpr Family kMamba{
+    .op = "mamba",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_mamba_problem(mamba::parse_descriptor(descriptor),
+                                               reference::parse_mamba_workload(workload), load);
+        },
+    .edge_workloads = [](const Json&) { return reference::mamba_edge_workloads(); },
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::mamba_kernels(mamba::parse_descriptor(descriptor));
+        },
+    .limits =
+        [](const Json& workload) {
+          return reference::parse_mamba_workload(workload).batch.limits();
+        },
+};
+
+constexpr Family kShortConv{
+    .op = "short_conv",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_short_conv_problem(short_conv::parse_descriptor(descriptor),
+                                                    reference::parse_short_conv_workload(workload),
+                                                    load);
+        },
+    .edge_workloads = [](const Json&) { return reference::short_conv_edge_workloads(); },
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::short_conv_kernels(short_conv::parse_descriptor(descriptor));
+        },
+    .limits =
+        [](const Json& workload) {
+          return reference::parse_short_conv_workload(workload).batch.limits();
+        },
+};
+
 const Family& family_of(const Json& descriptor) {
   const Json& op = descriptor.at("op");
-  for (const Family* family :
-       {&kAttention, &kMla, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
+  for (const Family* family : {&kAttention, &kMla, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm,
+                               &kMamba, &kShortConv}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
   if (op == "repack") {

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import kiln
-from simulation import attention, moe
+from simulation import attention, mamba, moe
 
 FAKES = Path(os.environ.get("KILN_BUILD_DIR", Path(__file__).parents[3] / "build")) / "fake_driver"
 # What a child process needs to find the same fake GPUs and compiler.
@@ -22,6 +22,8 @@ CONTRACTS = {
     "merge": attention.merge,
     "moe": moe.moe,
     "repack": moe.repack,
+    "mamba": mamba.mamba,
+    "short_conv": mamba.short_conv,
 }
 _EXCHANGE_NAME = b"dlpack_exchange_api"
 

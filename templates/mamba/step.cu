@@ -1,0 +1,129 @@
+// Decode steps of either Mamba, and other short requests, token by token. The time goes into
+// reading and writing the state, which stays in registers between a request's tokens.
+//
+// kLanes neighbouring lanes share kRows neighbouring channels, of one head in Mamba-2.
+#include "mamba/recurrence.cuh"
+
+constexpr int kVectorValues = kFloatState ? 4 : 8;
+constexpr int kVectors = kStateDim / kVectorValues / kLanes;  // of one lane in one row
+constexpr int kBlockChannels = kThreads / kLanes * kRows;
+constexpr int kBlocksAcross = ceil_div(kChannels, kBlockChannels);
+constexpr bool kMamba1 = kHeadDim == 1;
+constexpr int kOwnHeads = kMamba1 ? kRows : 1;
+
+using Vector = Floats<kVectorValues>;
+
+KILN_DEVICE int column_of(int vector) {
+  return (vector * kLanes + threadIdx.x % kLanes) * kVectorValues;
+}
+
+// One token's inputs, as they are stored.
+struct Token {
+  Pairs<kRows> x, z, dt;
+  Pairs<kVectorValues> b[kVectors], c[kVectors];
+
+  KILN_DEVICE Token(const Params& params, int token, int channel) {
+    x = Pairs<kRows>::load(row_of(params.x, token) + channel);
+    if constexpr (kGate) z = Pairs<kRows>::load(row_of(params.z, token) + channel);
+    if constexpr (kMamba1) {
+      dt = Pairs<kRows>::load(row_of(params.dt, token) + channel);
+    } else {
+      dt = {{row_of(params.dt, token)[channel / kHeadDim * params.dt_head_stride]}};
+    }
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const int column = channel / kGroupChannels * kStateDim + column_of(v);
+      b[v] = Pairs<kVectorValues>::load(row_of(params.b, token) + column);
+      c[v] = Pairs<kVectorValues>::load(row_of(params.c, token) + column);
+    }
+  }
+};
+
+struct Heads {
+  float bias[kOwnHeads], skip[kOwnHeads];
+  float rate;                     // Mamba-2's a
+  Vector rates[kRows][kVectors];  // Mamba-1's
+
+  KILN_DEVICE Heads(const Params& params, int channel) {
+#pragma unroll
+    for (int i = 0; i < kOwnHeads; ++i) {
+      bias[i] = value_or_zero(params.dt_bias, channel / kHeadDim + i);
+      skip[i] = value_or_zero(params.skip, channel / kHeadDim + i);
+    }
+    if constexpr (kMamba1) {
+#pragma unroll
+      for (int i = 0; i < kRows * kVectors; ++i) {
+        const int row = i / kVectors, v = i % kVectors;
+        rates[row][v] = Vector::load(params.a + (channel + row) * kStateDim + column_of(v));
+      }
+    } else {
+      rate = params.a[channel / kHeadDim];
+    }
+  }
+};
+
+KILN_DEVICE Pairs<kRows> advance(const Params& params, const Heads& heads, const Token& token,
+                                 Vector (&state)[kRows][kVectors]) {
+  const Floats<kRows> x = widen(token.x), dt = widen(token.dt);
+  Floats<kRows> y;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const int head = row % kOwnHeads;
+    const float step = step_size(dt[head] + heads.bias[head], params.dt_min, params.dt_max);
+    float sum = 0;
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const Vector b = widen(token.b[v]), c = widen(token.c[v]);
+#pragma unroll
+      for (int i = 0; i < kVectorValues; ++i) {
+        const float rate = kMamba1 ? heads.rates[row][v][i] : heads.rate;
+        float& value = state[row][v][i];
+        value = fmaf(value, fast_exp2(step * kLog2E * rate), step * x[row] * b[i]);
+        sum = fmaf(value, c[i], sum);
+      }
+    }
+#pragma unroll
+    for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    }
+    y[row] = fmaf(heads.skip[head], x[row], sum);
+    if constexpr (kGate) y[row] *= silu(widen(token.z)[row]);
+  }
+  return narrow(y);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    mamba_step(const __grid_constant__ Params params) {
+  join_kernel_chain();
+  const int channel = blockIdx.x % kBlocksAcross * kBlockChannels + threadIdx.x / kLanes * kRows;
+  if (channel >= kChannels) return;
+  const StateRequest request = load_state_request(params.batch, blockIdx.x / kBlocksAcross);
+  if (request.length() == 0 || request.length() > params.longest_stepped) return;
+
+  const auto offset = [&](int i) {
+    return (channel + i / kVectors) * kStateDim + column_of(i % kVectors);
+  };
+  Token token(params, request.begin, channel);
+  const Heads heads(params, channel);
+  Vector state[kRows][kVectors] = {};
+  if (request.has_state) {
+#pragma unroll
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      state[i / kVectors][i % kVectors] =
+          load_state<kVectorValues>(params, request.slot, offset(i));
+    }
+  }
+
+#pragma unroll 1
+  for (int row = request.begin;;) {
+    const Pairs<kRows> y = advance(params, heads, token, state);
+    if (threadIdx.x % kLanes == 0) y.store(row_of(params.out, row) + channel);
+    if (++row == request.end) break;
+    token = Token(params, row, channel);
+  }
+
+#pragma unroll
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    store_state(params, request.slot, offset(i), state[i / kVectors][i % kVectors]);
+  }
+}
