@@ -114,19 +114,30 @@ Family repack() {
 
 Family mamba() {
   using Args = kiln_mamba_args;
-  return family<Args, kiln_mamba_run>("mamba", 1, {FIELD(kRead, x), FIELD(kWritten, out), FIELD(kRead, dt), FIELD(kRead, b), FIELD(kRead, c), FIELD(kRead, z), FIELD(kRead, a), FIELD(kRead, dt_bias), FIELD(kRead, skip), FIELD(kWritten, state), FIELD(kRead, q_starts), FIELD(kRead, state_slots), FIELD(kRead, has_state), FIELD(kFloat, dt_min), FIELD(kFloat, dt_max), FIELD(kInt, max_q_len), FIELD(kFloat, norm_eps), FIELD(kRead, norm_weight)});
+  return family<Args, kiln_mamba_run>(
+      "mamba", 1,
+      {FIELD(kRead, x), FIELD(kWritten, out), FIELD(kRead, dt), FIELD(kRead, b), FIELD(kRead, c),
+       FIELD(kRead, z), FIELD(kRead, a), FIELD(kRead, dt_bias), FIELD(kRead, skip),
+       FIELD(kWritten, state), FIELD(kRead, q_starts), FIELD(kRead, state_slots),
+       FIELD(kRead, has_state), FIELD(kFloat, dt_min), FIELD(kFloat, dt_max),
+       FIELD(kInt, max_q_len), FIELD(kFloat, norm_eps), FIELD(kRead, norm_weight)});
 }
 
 Family short_conv() {
   using Args = kiln_short_conv_args;
-  return family<Args, kiln_short_conv_run>("short_conv", 1, {FIELD(kRead, x), FIELD(kWritten, out), FIELD(kRead, conv_weight), FIELD(kRead, conv_bias), FIELD(kWritten, conv_state), FIELD(kRead, q_starts), FIELD(kRead, state_slots), FIELD(kRead, has_state)});
+  return family<Args, kiln_short_conv_run>(
+      "short_conv", 1,
+      {FIELD(kRead, x), FIELD(kWritten, out), FIELD(kRead, conv_weight), FIELD(kRead, conv_bias),
+       FIELD(kWritten, conv_state), FIELD(kRead, q_starts), FIELD(kRead, state_slots),
+       FIELD(kRead, has_state)});
 }
 
 }  // namespace
 
 const std::vector<Family>& families() {
-  static const std::vector<Family> all = {attention(), mla(),   append(),       merge(),
-                                          moe(),       route(), grouped_gemm(), repack(), mamba(), short_conv()};
+  static const std::vector<Family> all = {attention(), mla(),       append(),       merge(),
+                                          moe(),       route(),     grouped_gemm(), repack(),
+                                          mamba(),     short_conv()};
   return all;
 }
 

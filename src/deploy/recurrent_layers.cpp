@@ -2,13 +2,15 @@
 
 #include <initializer_list>
 
+#include "deploy/mamba_layer.h"
+
 namespace kiln {
 namespace {
 
 // Finds nothing unless the model has the sizes of its own kind of layer.
 using Reader = std::optional<Layer> (*)(const ModelConfig&, const ServingSettings&);
 
-constexpr std::initializer_list<Reader> kReaders = {};
+constexpr std::initializer_list<Reader> kReaders = {mamba_layer, conv_layer};
 
 bool is_recurrent(std::string_view type) {
   return type == "linear_attention" || type == "state_space" || type == "mamba" || type == "conv";
