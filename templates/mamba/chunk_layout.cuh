@@ -110,8 +110,9 @@ KILN_DEVICE void store_pair(u32 chunk_address, u32 pair) {
 template <bool kDownFirst>
 KILN_DEVICE u32 square_address(const TokenTile& tile, int down, int across) {
   const int second = lane_index() / 8 % 2, later = lane_index() / 16;
-  return chunk_address(tile, 16 * down + 8 * (kDownFirst ? second : later) + lane_index() % 8,
-                       2 * across + (kDownFirst ? later : second));
+  const u32 in_first_square =
+      swizzled(8 * (kDownFirst ? second : later) + lane_index() % 8, kDownFirst ? later : second);
+  return tile.row_address(across / 4, 16 * down) + (in_first_square ^ (across % 4 * 32));
 }
 
 // Adds 16 terms to a warp's 16 x kColumns product. The terms run along the tile's rows, or else

@@ -8,13 +8,11 @@ struct AccumulatorLayout {
   static constexpr int kParts = kStateDim / 4;
   static constexpr int kRun = 2;
 
-  int first_offset;
+  int first;
   float head_rate;
 
   KILN_DEVICE int head(int) const { return block_head(); }
-  KILN_DEVICE int offset(int part) const {
-    return first_offset + part % 2 * 8 * kStateDim + part / 2 * 8;
-  }
+  static KILN_DEVICE int offset(int part) { return part % 2 * 8 * kStateDim + part / 2 * 8; }
   KILN_DEVICE float rate(int, int) const { return head_rate; }
 };
 

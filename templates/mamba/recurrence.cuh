@@ -46,24 +46,38 @@ KILN_DEVICE float value_or_zero(const float* values, int index) {
   return values != nullptr ? values[index] : 0.0f;
 }
 
-// `offset` counts from the slot's first value.
-template <int kCount>
-KILN_DEVICE Floats<kCount> load_state(const Params& params, int slot, int offset) {
-  const i64 first = slot * params.slot_stride + offset;
-  if constexpr (kFloatState) {
-    return Floats<kCount>::load(static_cast<const float*>(params.state) + first);
-  } else {
-    return widen(Pairs<kCount>::load(static_cast<const Element*>(params.state) + first));
-  }
-}
+// A slot's values from `first` on, or a float32 state elsewhere. Offsets from there are constants,
+// so they cost no registers.
+template <bool kFloat = kFloatState>
+class StateValues {
+ public:
+  KILN_DEVICE StateValues(void* states, i64 first)
+      : first_(static_cast<char*>(states) + first * kValueBytes) {}
 
-template <int kCount>
-KILN_DEVICE void store_state(const Params& params, int slot, int offset,
-                             const Floats<kCount>& values) {
-  const i64 first = slot * params.slot_stride + offset;
-  if constexpr (kFloatState) {
-    values.store(static_cast<float*>(params.state) + first);
-  } else {
-    narrow(values).store(static_cast<Element*>(params.state) + first);
+  template <int kCount>
+  KILN_DEVICE Floats<kCount> load(int offset) const {
+    if constexpr (kFloat) {
+      return Floats<kCount>::load(first_ + offset * kValueBytes);
+    } else {
+      return widen(Pairs<kCount>::load(first_ + offset * kValueBytes));
+    }
   }
+
+  template <int kCount>
+  KILN_DEVICE void store(int offset, const Floats<kCount>& values) const {
+    if constexpr (kFloat) {
+      values.store(first_ + offset * kValueBytes);
+    } else {
+      narrow(values).store(first_ + offset * kValueBytes);
+    }
+  }
+
+ private:
+  static constexpr int kValueBytes = kFloat ? 4 : 2;
+
+  char* first_;
+};
+
+KILN_DEVICE StateValues<> pooled_state(const Params& params, int slot, int first) {
+  return {params.state, slot * params.slot_stride + first};
 }

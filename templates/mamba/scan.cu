@@ -144,22 +144,22 @@ struct ScanLayout {
   static constexpr int kRun = kLaneStates;
 
   int channel;
+  int first;
   Floats<kLaneStates> rates[kLaneChannels];
 
   KILN_DEVICE ScanLayout(const Params& params, int first_channel)
-      : channel(first_channel + scanned_column()) {
+      : channel(first_channel + scanned_column()),
+        first(channel * kStateDim + scanned_part() * kLaneStates) {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      rates[part] = Floats<kLaneStates>::load(params.a + offset(part));
+      rates[part] = Floats<kLaneStates>::load(params.a + first + offset(part));
 #pragma unroll
       for (float& rate : rates[part].values) rate *= kLog2E;
     }
   }
 
   KILN_DEVICE int head(int part) const { return channel + part; }
-  KILN_DEVICE int offset(int part) const {
-    return head(part) * kStateDim + scanned_part() * kLaneStates;
-  }
+  static KILN_DEVICE int offset(int part) { return part * kStateDim; }
   KILN_DEVICE float rate(int part, int i) const { return rates[part][i]; }
 };
 

@@ -56,12 +56,11 @@ class PieceCursor {
   int unseen_ = params_.batch.requests;
 };
 
-// A thread's part of a state: Layout::kParts runs of Layout::kRun values. Layout gives each run's
-// offset(part) in a slot and head(part), and each value's rate(part, i), which is a * log2(e).
+// A thread's part of a state: Layout::kParts runs of Layout::kRun values. Layout gives its `first`
+// place in a slot, each run's offset(part) from there and head(part), and each value's rate(part,
+// i), which is a * log2(e).
 template <typename Layout>
 struct CarriedState {
-  using Run = Floats<Layout::kRun>;
-
   Layout layout;
   float values[Layout::kParts * Layout::kRun];
 
@@ -69,14 +68,11 @@ struct CarriedState {
     const Spans& spans = params.spans;
     if (piece.first_span == span && (kSummarize || piece.ends_request)) {
       clear();
-      if (piece.has_state) {
-        fill([&](int offset) { return load_state<Layout::kRun>(params, piece.slot, offset); });
-      }
+      if (piece.has_state) load(pooled_state(params, piece.slot, layout.first));
       // In the second pass, a later span may already have put the final state in the pool.
-      if constexpr (kSummarize) save(of_span(spans.initial, span));
+      if constexpr (kSummarize) store(of_span(spans.initial, span));
     } else if constexpr (!kSummarize) {
-      const float* initial = of_span(spans.initial, piece.first_span);
-      fill([&](int offset) { return Run::load(initial + offset); });
+      load(of_span(spans.initial, piece.first_span));
 #pragma unroll 1
       for (int earlier = piece.first_span; earlier < span; ++earlier) pass_through(spans, earlier);
     }
@@ -85,25 +81,17 @@ struct CarriedState {
 
   KILN_DEVICE void leave(const Params& params, int span, const Piece& piece) const {
     if constexpr (kSummarize) {
-      save(of_span(params.spans.reached, span));
+      store(of_span(params.spans.reached, span));
     } else if (piece.ends_request) {
-#pragma unroll
-      for (int part = 0; part < Layout::kParts; ++part) {
-        store_state(params, piece.slot, layout.offset(part), run(part));
-      }
+      store(pooled_state(params, piece.slot, layout.first));
     }
   }
 
  private:
-  static KILN_DEVICE float* of_span(float* states, int span) {
-    return states + i64{span} * kChannels * kStateDim;
-  }
+  static constexpr int kRun = Layout::kRun;
 
-  KILN_DEVICE Run run(int part) const {
-    Run run;
-#pragma unroll
-    for (int i = 0; i < Layout::kRun; ++i) run[i] = values[part * Layout::kRun + i];
-    return run;
+  KILN_DEVICE StateValues<true> of_span(float* states, int span) const {
+    return {states, i64{span} * kChannels * kStateDim + layout.first};
   }
 
   KILN_DEVICE void clear() {
@@ -111,30 +99,37 @@ struct CarriedState {
     for (float& value : values) value = 0;
   }
 
-  template <typename Load>
-  KILN_DEVICE void fill(Load load) {
+  template <bool kFloat>
+  KILN_DEVICE void load(const StateValues<kFloat>& source) {
 #pragma unroll
     for (int part = 0; part < Layout::kParts; ++part) {
-      const Run run = load(layout.offset(part));
+      const Floats<kRun> run = source.template load<kRun>(Layout::offset(part));
 #pragma unroll
-      for (int i = 0; i < Layout::kRun; ++i) values[part * Layout::kRun + i] = run[i];
+      for (int i = 0; i < kRun; ++i) values[part * kRun + i] = run[i];
     }
   }
 
-  KILN_DEVICE void save(float* target) const {
+  template <bool kFloat>
+  KILN_DEVICE void store(const StateValues<kFloat>& target) const {
 #pragma unroll
-    for (int part = 0; part < Layout::kParts; ++part) run(part).store(target + layout.offset(part));
+    for (int part = 0; part < Layout::kParts; ++part) {
+      Floats<kRun> run;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) run[i] = values[part * kRun + i];
+      target.store(Layout::offset(part), run);
+    }
   }
 
   KILN_DEVICE void pass_through(const Spans& spans, int span) {
+    const StateValues<true> reached = of_span(spans.reached, span);
 #pragma unroll
     for (int part = 0; part < Layout::kParts; ++part) {
       const float elapsed = spans.elapsed[span * kHeads + layout.head(part)];
-      const Run reached = Run::load(of_span(spans.reached, span) + layout.offset(part));
+      const Floats<kRun> run = reached.template load<kRun>(Layout::offset(part));
 #pragma unroll
-      for (int i = 0; i < Layout::kRun; ++i) {
-        float& value = values[part * Layout::kRun + i];
-        value = fmaf(value, fast_exp2(elapsed * layout.rate(part, i)), reached[i]);
+      for (int i = 0; i < kRun; ++i) {
+        float& value = values[part * kRun + i];
+        value = fmaf(value, fast_exp2(elapsed * layout.rate(part, i)), run[i]);
       }
     }
   }

@@ -100,8 +100,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const StateRequest request = load_state_request(params.batch, blockIdx.x / kBlocksAcross);
   if (request.length() == 0 || request.length() > params.longest_stepped) return;
 
-  const auto offset = [&](int i) {
-    return (channel + i / kVectors) * kStateDim + column_of(i % kVectors);
+  const auto pooled = pooled_state(params, request.slot, channel * kStateDim + column_of(0));
+  const auto offset = [](int i) {
+    return i / kVectors * kStateDim + i % kVectors * kLanes * kVectorValues;
   };
   Token token(params, request.begin, channel);
   const Heads heads(params, channel);
@@ -109,8 +110,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (request.has_state) {
 #pragma unroll
     for (int i = 0; i < kRows * kVectors; ++i) {
-      state[i / kVectors][i % kVectors] =
-          load_state<kVectorValues>(params, request.slot, offset(i));
+      state[i / kVectors][i % kVectors] = pooled.load<kVectorValues>(offset(i));
     }
   }
 
@@ -124,6 +124,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
 #pragma unroll
   for (int i = 0; i < kRows * kVectors; ++i) {
-    store_state(params, request.slot, offset(i), state[i / kVectors][i % kVectors]);
+    pooled.store(offset(i), state[i / kVectors][i % kVectors]);
   }
 }
