@@ -45,6 +45,16 @@ KILN_DEVICE void load_chunk(const Params& params, const ChunkOrder& order, const
   });
 }
 
+// The state warps then find a request's state in L2, some ticks later.
+KILN_DEVICE void prefetch_state(const Params& params, int slot) {
+  constexpr int kLineValues = kFloatState ? 32 : 64;
+  const auto state = pooled_state(params, slot, block_channel() * kStateDim);
+  for (int line = kThreads - 1 - threadIdx.x; line < kBlockDims * kStateDim / kLineValues;
+       line += kMoverThreads) {
+    prefetch_to_l2(state.address(line * kLineValues));
+  }
+}
+
 // A thread reads just the places that it loads next, so the stage needs no barrier in between.
 KILN_DEVICE void store_chunk(const Params& params, const Shared& shared) {
   const ChunkOrder order = shared.order();
@@ -139,8 +149,12 @@ KILN_DEVICE void move_chunks(const Params& params, bool plans) {
   for (u32 tick = 0;; ++tick) {
     if (!kSummarize && tick >= kStages) store_chunk(params, {tick - kStages});
     if (tick + 1 >= kStages && Shared{tick + 1 - kStages}.order().tokens == 0) return;
-    if (planner.order().tokens > 0) load_chunk(params, planner.order(), {tick});
+    const ChunkOrder& order = planner.order();
+    if (order.tokens > 0) load_chunk(params, order, {tick});
     commit_copies();
+    if (order.first == order.piece.begin && order.piece.has_state) {
+      prefetch_state(params, order.piece.slot);
+    }
     planner.publish({tick});
     planner.advance();
     wait_for_copies<kStages - 3>();

@@ -54,21 +54,23 @@ class StateValues {
   KILN_DEVICE StateValues(void* states, i64 first)
       : first_(static_cast<char*>(states) + first * kValueBytes) {}
 
+  KILN_DEVICE void* address(int offset) const { return first_ + offset * kValueBytes; }
+
   template <int kCount>
   KILN_DEVICE Floats<kCount> load(int offset) const {
     if constexpr (kFloat) {
-      return Floats<kCount>::load(first_ + offset * kValueBytes);
+      return Floats<kCount>::load(address(offset));
     } else {
-      return widen(Pairs<kCount>::load(first_ + offset * kValueBytes));
+      return widen(Pairs<kCount>::load(address(offset)));
     }
   }
 
   template <int kCount>
   KILN_DEVICE void store(int offset, const Floats<kCount>& values) const {
     if constexpr (kFloat) {
-      values.store(first_ + offset * kValueBytes);
+      values.store(address(offset));
     } else {
-      narrow(values).store(first_ + offset * kValueBytes);
+      narrow(values).store(address(offset));
     }
   }
 
