@@ -84,7 +84,8 @@ std::optional<Layer> mamba_layer(const ModelConfig& model, const ServingSettings
   if (model.find(kStateDim) == nullptr || model.find(kTaps) == nullptr) return std::nullopt;
   const bool has_heads = model.find(kMambaHeads) != nullptr;
   const bool has_width = model.find(kExpand) != nullptr && model.find({"hidden_size"}) != nullptr;
-  if (!has_width && !(has_heads && model.find({"mamba_head_dim"}) != nullptr)) return std::nullopt;
+  const bool has_head_dim = has_heads && model.find({"mamba_head_dim"}) != nullptr;
+  if (!has_width && !has_head_dim) return std::nullopt;
   if (!has_heads) return mamba1_layer(model, settings.dtype);
   if (model.find(kGroups) == nullptr) {
     fail(KILN_UNSUPPORTED, "Mamba-1 with several heads ({})", model.quote(kMambaHeads));
