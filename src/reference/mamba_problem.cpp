@@ -14,10 +14,8 @@ namespace {
 using mamba::Descriptor;
 
 constexpr float kNormEps = 1e-5F;
-// A head's skip term can cancel the rest of a row, whose rounding errors stay.
-constexpr float kLeastOutputRms = 0.25F;
 // Products of tiny steps leave fp16's normal range.
-constexpr float kLeastStateRms = 1e-3F;
+constexpr float kLeastRms = 1e-3F;
 
 KernelSpec scan_spec(const Descriptor& descriptor) {
   return kernel_spec("mamba_scan", descriptor.dtype,
@@ -117,8 +115,9 @@ class MambaProblem final : public Problem {
   Verdict verify(CUstream stream) override {
     if (!solved_) solve(stream);
     const Tolerance tolerance = tolerance_for(descriptor_, workload_);
-    Verdict verdict = out_.verify(batch_, tolerance.out, kLeastOutputRms, stream);
-    pool_.verify(batch_, tolerance.state, kLeastStateRms, stream, verdict);
+    Verdict verdict =
+        out_.verify(batch_, tolerance.out, stream, kLeastRms, data_of<float>(term_sizes_));
+    pool_.verify(batch_, tolerance.state, kLeastRms, stream, verdict);
     return verdict;
   }
 
@@ -177,6 +176,8 @@ class MambaProblem final : public Problem {
     const DeviceBuffer sequences = to_device(batch_.sequences(), stream);
     const Index channels = descriptor_.channels();
     float* out = out_.blank_expected(stream);
+    term_sizes_ = allocate<float>(batch_.tokens() * channels);
+    term_sizes_.fill(0, stream);
     launch(scan_,
            MambaParams{.threads = std::ssize(batch_.sequences()) * channels,
                        .sequences = data_of<Sequence>(sequences),
@@ -196,12 +197,14 @@ class MambaProblem final : public Problem {
                        .dt_max = args_.dt_max,
                        .state = pool_.expected(),
                        .slot_stride = pool_.get()->strides[0],
-                       .out = out},
+                       .out = out,
+                       .term_sizes = data_of<float>(term_sizes_)},
            stream);
     if (descriptor_.norm_groups > 0) {
       launch(norm_,
              MambaNormParams{.threads = batch_.tokens() * descriptor_.norm_groups,
                              .out = out,
+                             .term_sizes = data_of<float>(term_sizes_),
                              .groups = descriptor_.norm_groups,
                              .width = channels / descriptor_.norm_groups,
                              .weight = norm_weight_.floats(),
@@ -221,6 +224,7 @@ class MambaProblem final : public Problem {
   TokenInput x_, dt_, b_, c_, z_;
   WeightInput a_, dt_bias_, skip_, norm_weight_;
   TokenOutput out_;
+  DeviceBuffer term_sizes_;
   StatePool pool_;
   kiln_mamba_args args_{};
   bool solved_ = false;

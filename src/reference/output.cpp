@@ -63,7 +63,8 @@ void Output::check_rows(const Rules& rules, CUstream stream, Verdict& verdict) {
                        .layout = layout_,
                        .expected = data_of<float>(expected()),
                        .reports = data_of<RowReport>(reports_),
-                       .least_rms = rules.least_rms},
+                       .least_rms = rules.least_rms,
+                       .term_sizes = rules.term_sizes},
          stream);
   const std::vector<RowReport> reports = to_host<RowReport>(reports_, stream);
 

@@ -42,7 +42,8 @@ class Output {
     Index writable_rows = 0;  // all beyond these must keep their poison
     double tolerance = 0;     // relative L2
     std::function<std::string(Index row, Index group)> name_row;
-    float least_rms = 0;  // see CompareParams
+    float least_rms = 0;  // for both, see CompareParams
+    const float* term_sizes = nullptr;
   };
 
   [[nodiscard]] Verdict verify(const Rules& rules, CUstream stream);

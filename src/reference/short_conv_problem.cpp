@@ -75,7 +75,7 @@ class ShortConvProblem final : public Problem {
     if (!solved_) solve(stream);
     // One rounding of each output, and none of the state.
     const double tolerance = descriptor_.dtype == ElementType::kBf16 ? 4e-3 : 5e-4;
-    Verdict verdict = out_.verify(batch_, tolerance, 0, stream);
+    Verdict verdict = out_.verify(batch_, tolerance, stream);
     pool_.verify(batch_, 0, 0, stream, verdict);
     return verdict;
   }

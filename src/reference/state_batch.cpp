@@ -143,8 +143,8 @@ float* TokenOutput::blank_expected(CUstream stream) {
   return data_of<float>(output_.expected());
 }
 
-Verdict TokenOutput::verify(const SequenceBatch& batch, double tolerance, float least_rms,
-                            CUstream stream) {
+Verdict TokenOutput::verify(const SequenceBatch& batch, double tolerance, CUstream stream,
+                            float least_rms, const float* term_sizes) {
   const auto name_row = [&](Index token, Index run) {
     return fmt::format("{}, from channel {}", batch.name_token(token),
                        run * output_.layout().width);
@@ -153,7 +153,8 @@ Verdict TokenOutput::verify(const SequenceBatch& batch, double tolerance, float 
                          .writable_rows = batch.tokens(),
                          .tolerance = tolerance,
                          .name_row = name_row,
-                         .least_rms = least_rms},
+                         .least_rms = least_rms,
+                         .term_sizes = term_sizes},
                         stream);
 }
 

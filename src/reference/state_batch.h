@@ -75,8 +75,9 @@ class TokenOutput {
   // All poison, for the reference to write the rows of its sequences.
   float* blank_expected(CUstream stream);
 
-  [[nodiscard]] Verdict verify(const SequenceBatch& batch, double tolerance, float least_rms,
-                               CUstream stream);
+  // The last two are as in CompareParams.
+  [[nodiscard]] Verdict verify(const SequenceBatch& batch, double tolerance, CUstream stream,
+                               float least_rms = 0, const float* term_sizes = nullptr);
 
  private:
   Output output_;

@@ -24,6 +24,9 @@ struct CompareParams {
   RowReport* reports = nullptr;
   // A row that is not 0 but has a smaller root mean square is judged as if it had this one.
   float least_rms = 0;
+  // Optional, laid out as `expected`: the root sum of squares of each value's terms. A row whose
+  // terms cancel is judged against these.
+  const float* term_sizes = nullptr;
 };
 
 template <bool kBf16>
@@ -35,6 +38,7 @@ KILN_PORTABLE void compare(const CompareParams& p, Index thread) {
   double worst = -1;
   double squared_error = 0;
   double squared_norm = 0;
+  double squared_terms = 0;
   for (int column = 0; column < p.layout.width; ++column) {
     if (got[column] == kPoison && reinterpret_bits<int>(expected[column]) == -1) continue;
     const float value = widen<kBf16>(got[column]);
@@ -43,12 +47,16 @@ KILN_PORTABLE void compare(const CompareParams& p, Index thread) {
     if (!(difference < infinity())) difference = infinity();
     squared_error += difference * difference;
     squared_norm += wanted * wanted;
+    const double terms =
+        p.term_sizes != nullptr ? p.term_sizes[thread * p.layout.width + column] : 0;
+    squared_terms += terms * terms;
     if (difference > worst) {
       worst = difference;
       report = {0, column, value, expected[column]};
     }
   }
   if (squared_error > 0) {
+    squared_norm = fmax(squared_norm, squared_terms);
     const bool measurable = squared_norm > 0 && worst < infinity();
     squared_norm =
         fmax(squared_norm, static_cast<double>(p.layout.width) * p.least_rms * p.least_rms);

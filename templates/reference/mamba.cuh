@@ -21,7 +21,8 @@ struct MambaParams {
   float dt_max = 0;  // 0: none
   float* state = nullptr;
   Index slot_stride = 0;
-  float* out = nullptr;  // [tokens, channels]
+  float* out = nullptr;         // [tokens, channels]
+  float* term_sizes = nullptr;  // the same: see CompareParams
 };
 
 template <bool kBf16>
@@ -48,6 +49,7 @@ KILN_PORTABLE void scan_mamba(const MambaParams& p, Index thread) {
     const float step = mamba_step<kBf16>(p, token, head);
     const float x = p.x.at<kBf16>(token, channel);
     float y = p.skip != nullptr ? p.skip[head] * x : 0;
+    float squared_terms = y * y;
     // What the state loses, since a decay near 1 has few digits that count.
     float loss = kDecayPerValue ? 0 : expm1f(step * p.a[head]);
     KILN_UNROLL
@@ -59,14 +61,18 @@ KILN_PORTABLE void scan_mamba(const MambaParams& p, Index thread) {
         if (kDecayPerValue) loss = expm1f(step * p.a[channel * kValues + first + i]);
         float& value = state[first + i];
         value = fmaf(value, loss, value) + step * x * b.values[i];
-        y += value * c.values[i];
+        const float term = value * c.values[i];
+        y += term;
+        squared_terms += term * term;
       }
     }
+    float gate = 1;
     if (p.z.data != nullptr) {
       const float z = p.z.at<kBf16>(token, channel);
-      y *= z / (1 + expf(-z));
+      gate = z / (1 + expf(-z));
     }
-    p.out[token * p.channels + channel] = y;
+    p.out[token * p.channels + channel] = y * gate;
+    p.term_sizes[token * p.channels + channel] = sqrtf(squared_terms) * gate;
   }
   KILN_UNROLL
   for (int n = 0; n < kValues; ++n) pooled[n] = state[n];
@@ -75,6 +81,7 @@ KILN_PORTABLE void scan_mamba(const MambaParams& p, Index thread) {
 struct MambaNormParams {
   Index threads = 0;  // one per token and group
   float* out = nullptr;
+  float* term_sizes = nullptr;
   Index groups = 0;
   Index width = 0;
   const float* weight = nullptr;
@@ -88,7 +95,9 @@ KILN_PORTABLE void normalize_mamba(const MambaNormParams& p, Index thread) {
   for (Index i = 0; i < p.width; ++i) squares += double{row[i]} * row[i];
   const double rms = sqrt(squares / static_cast<double>(p.width) + p.eps);
   for (Index i = 0; i < p.width; ++i) {
-    row[i] = static_cast<float>(row[i] / rms * p.weight[thread % p.groups * p.width + i]);
+    const auto factor = static_cast<float>(p.weight[thread % p.groups * p.width + i] / rms);
+    row[i] *= factor;
+    p.term_sizes[thread * p.width + i] *= factor;
   }
 }
 

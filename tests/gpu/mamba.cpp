@@ -74,7 +74,7 @@ TEST_CASE_METHOD(GpuFixture, "Mamba is right after 64k tokens", "[mamba]") {
 }
 
 TEST_CASE_METHOD(GpuFixture, "recurrent layers reach past 2^31 elements", "[mamba][large]") {
-  skip_unless_free(40);
+  skip_unless_free(36);
   const char* descriptor =
       GENERATE(R"({"op": "mamba", "version": 2, "heads": 256, "state_dim": 16})",
                R"({"op": "mamba", "version": 1, "channels": 16384, "state_dim": 8})",
