@@ -47,6 +47,9 @@ std::vector<Json> mamba_edge_workloads() {
       state_workload("erratic", {300, 5, 90}, {{"decay", "erratic"}}),
       state_workload("limited", {150, 1}, {{"decay", "erratic"}, {"limited", true}}),
       state_workload("lengthy", lengthy, {{"decay", "weak"}, {"has_state", "bool"}}),
+      state_workload("whole-prompts", {90, 130, 1, 20, 9, 0, 125, 64, 128, 11, 100},
+                     {{"max_q_len", 130}, {"has_state", "bool"}, {"padded_tokens", 10}}),
+      state_workload("whole-by-wrong-hint", {12, 400, 30, 1, 200}, {{"max_q_len", 20}}),
       state_workload("1-lengthy", {2500}, {{"padded_tokens", 300}}),
   };
 }

@@ -5,11 +5,12 @@
 
 namespace kiln::mamba {
 
-// The scans cut the rows into spans of equal length, without regard to requests. For the request
-// that goes on past a span's end, a first pass leaves these, of which the second makes the state in
-// which each span starts.
+// The scans cut the rows into spans of equal length. Either a request stays whole, in the span
+// where it starts, or it is cut too. Then for the request that goes on past a span's end, a first
+// pass leaves the arrays below, of which the second makes the state in which each span starts.
 struct Spans {
-  int tokens;      // of each
+  int tokens;  // of each
+  bool cut_requests;
   float* initial;  // [spans - 1, channels, state_dim]: its state before the run, if it starts here
   float* reached;  // the same shape: its state at the span's end, had it entered as zeros
   float* elapsed;  // [spans - 1, heads]: the sum of its steps in the span

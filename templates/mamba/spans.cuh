@@ -25,11 +25,14 @@ class PieceCursor {
 
   KILN_DEVICE Piece next() {
     const StateBatch& batch = params_.batch;
+    const bool cut = params_.spans.cut_requests;
     while (unseen_ > 0) {
       const int index = batch.requests - unseen_ + min(lane_index(), unseen_ - 1);
       const StateRequest request = load_state_request(batch, index);
-      const bool wanted = request.length() > params_.longest_stepped && request.begin < end_ &&
-                          request.end > (kSummarize ? end_ : begin_);
+      const bool reaches =
+          cut ? request.end > (kSummarize ? end_ : begin_) : request.begin >= begin_;
+      const bool wanted =
+          request.length() > params_.longest_stepped && request.begin < end_ && reaches;
       const u32 found = __ballot_sync(kAllLanes, wanted);
       if (found == 0) {
         unseen_ = __any_sync(kAllLanes, request.begin >= end_) ? 0 : unseen_ - 32;
@@ -40,11 +43,11 @@ class PieceCursor {
       const int begin = of_lane(request.begin), end = of_lane(request.end);
       unseen_ = end >= end_ ? 0 : unseen_ - lane - 1;
       return {.begin = max(begin, begin_),
-              .end = min(end, end_),
+              .end = cut ? min(end, end_) : end,
               .slot = of_lane(request.slot),
               .first_span = begin / params_.spans.tokens,
               .has_state = of_lane(request.has_state) != 0,
-              .ends_request = end <= end_};
+              .ends_request = !cut || end <= end_};
     }
     return {};
   }

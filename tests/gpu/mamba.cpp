@@ -79,7 +79,8 @@ TEST_CASE_METHOD(GpuFixture, "recurrent layers reach past 2^31 elements", "[mamb
       GENERATE(R"({"op": "mamba", "version": 2, "heads": 256, "state_dim": 16})",
                R"({"op": "mamba", "version": 1, "channels": 16384, "state_dim": 8})",
                R"({"op": "short_conv", "channels": 16384})");
-  const Json workload = state_workload("far", {44000, 44000, 44000, 1});
+  Json workload = state_workload("far", {44000, 44000, 44000, 1});
+  workload.update(Json::parse(descriptor));
   const Subject each = subject_for(Json::parse(descriptor), workload);
   compile({each});
   check_configs(each, {workload});

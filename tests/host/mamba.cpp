@@ -192,11 +192,19 @@ TEST_CASE("few heads cut a long prompt into spans that the workspace holds", "[m
   for (int tokens = 9; tokens < 1 << 29; tokens += tokens / 3) {
     CAPTURE(heads, tokens);
     const mamba::Schedule cut = schedule(heads, {tokens, 1});
-    CHECK(mamba::most_spans(descriptor, tokens) >= std::max(most, cut.spans));
-    most = mamba::most_spans(descriptor, tokens);
+    CHECK(mamba::most_summaries(descriptor, tokens) >= std::max(most, cut.summaries()));
+    most = mamba::most_summaries(descriptor, tokens);
     CHECK((cut.spans - 1) * cut.span_tokens < tokens);
     CHECK(cut.spans * cut.span_tokens >= tokens);
   }
+}
+
+TEST_CASE("prompts that are known to be short stay whole, in spans of their own", "[mamba]") {
+  const mamba::Schedule whole = schedule(16, {8192, 8}, 1024);
+  CHECK(whole.spans == 8);
+  CHECK(whole.summaries() == 0);
+  CHECK(schedule(16, {8192, 8}).summaries() == 7);
+  CHECK(schedule(16, {8192, 8}, 6000).summaries() == 7);
 }
 
 TEST_CASE_METHOD(ConvArguments, "short_conv checks its tensors", "[short_conv]") {

@@ -24,10 +24,10 @@ std::vector<StepTiles> step_options(const Descriptor& descriptor, std::size_t bu
 
 std::vector<Tiles> scan_options(const Descriptor& descriptor) {
   const int states = std::max(descriptor.state_dim / 4, 4);
-  return {{.scan = {32, states, 1, 64, 8, 2}},
-          {.scan = {64, states, 2, 32, 8, 1}},
-          {.scan = {32, states, 1, 32, 8, 2}},
-          {.scan = {64, states, 1, 32, 8, 1}}};
+  return {{.scan = {32, states, 1, 32, 16}},
+          {.scan = {32, states, 1, 32, 8}},
+          {.scan = {32, states, 1, 64, 16}},
+          {.scan = {64, states, 1, 32, 16}}};
 }
 
 int block_dims_for(int head_dim) {

@@ -8,8 +8,7 @@
 namespace kiln::mamba {
 namespace {
 
-Spans carve(WorkspaceCarver& carver, const Descriptor& descriptor, int spans) {
-  const std::int64_t summaries = std::max(spans - 1, 0);
+Spans carve(WorkspaceCarver& carver, const Descriptor& descriptor, std::int64_t summaries) {
   return {.initial = carver.take<float>(summaries * descriptor.slot_values()),
           .reached = carver.take<float>(summaries * descriptor.slot_values()),
           .elapsed = carver.take<float>(summaries * descriptor.heads)};
@@ -34,8 +33,9 @@ class MambaLauncher final : public Launcher {
                                            args.max_q_len, sm_count_);
     WorkspaceCarver carver(workspace);
     params.longest_stepped = schedule.longest_stepped;
-    params.spans = carve(carver, descriptor_, schedule.spans);
+    params.spans = carve(carver, descriptor_, schedule.summaries());
     params.spans.tokens = schedule.span_tokens;
+    params.spans.cut_requests = schedule.cuts_requests;
 
     const auto run = [&](KernelIndex kernel, int blocks) {
       if (blocks > 0) kernels_[kernel].launch(blocks, &params, stream);
@@ -43,7 +43,7 @@ class MambaLauncher final : public Launcher {
     if (schedule.longest_stepped > 0) {
       run(kStepKernel, batch.requests * step_blocks_per_request(descriptor_, tiles_.step));
     }
-    run(kSummaryKernel, (schedule.spans - 1) * scan_blocks_per_span(descriptor_, tiles_));
+    run(kSummaryKernel, schedule.summaries() * scan_blocks_per_span(descriptor_, tiles_));
     run(kScanKernel, schedule.spans * scan_blocks_per_span(descriptor_, tiles_));
     run(kNormKernel, batch.tokens * descriptor_.norm_groups);
   }
@@ -64,7 +64,7 @@ std::unique_ptr<Launcher> make_launcher(const Descriptor& descriptor, const Tile
 
 std::size_t workspace_bytes(const Descriptor& descriptor, const Limits& limits) {
   WorkspaceCarver carver(0);
-  carve(carver, descriptor, most_spans(descriptor, limits.max_tokens));
+  carve(carver, descriptor, most_summaries(descriptor, limits.max_tokens));
   return carver.bytes();
 }
 

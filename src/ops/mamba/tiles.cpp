@@ -15,13 +15,12 @@ constexpr std::array<TileField<StepTiles>, 3> kStepFields = {{
     {"vectors", &StepTiles::vectors, 1, 8},
 }};
 
-constexpr std::array<TileField<ScanTiles>, 6> kScanFields = {{
+constexpr std::array<TileField<ScanTiles>, 5> kScanFields = {{
     {"block_channels", &ScanTiles::block_channels, 32, 256},
     {"lane_states", &ScanTiles::lane_states, 2, 16},
     {"lane_channels", &ScanTiles::lane_channels, 1, 4},
     {"tile_tokens", &ScanTiles::tile_tokens, 8, 128},
     {"burst_tokens", &ScanTiles::burst_tokens, 2, 32},
-    {"blocks_per_sm", &ScanTiles::blocks_per_sm, 1, 16},
 }};
 
 constexpr std::array<TileField<ChunkTiles>, 5> kChunkFields = {{

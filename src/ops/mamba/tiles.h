@@ -23,7 +23,6 @@ struct ScanTiles {
   int lane_channels = 0;
   int tile_tokens = 0;
   int burst_tokens = 0;
-  int blocks_per_sm = 0;  // that keep an SM busy: fewer make the launch cut the tokens into spans
 };
 
 // templates/mamba/chunk_scan.cu: Mamba-2.

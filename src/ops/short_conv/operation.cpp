@@ -77,7 +77,7 @@ class ShortConv final : public Operation {
   [[nodiscard]] std::vector<Config> candidates(std::size_t bucket,
                                                const Target& /*target*/) const override {
     if (bucket == kFewTokens) return {to_config({2, 4}), to_config({1, 4}), to_config({4, 4})};
-    return {to_config({2, 16}), to_config({2, 8}), to_config({4, 8}), to_config({4, 16})};
+    return {to_config({2, 8}), to_config({1, 8}), to_config({4, 8}), to_config({2, 16})};
   }
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
