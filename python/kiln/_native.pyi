@@ -80,6 +80,18 @@ class Op:
         workspace: Tensor | None = None,
         stream: Stream | int | None = None,
     ) -> None: ...
+    @overload  # top_k
+    def run(
+        self,
+        *,
+        scores: Tensor,
+        indices: Tensor,
+        lens: Tensor | None = None,
+        q_starts: Tensor | None = None,
+        block_table: Tensor | None = None,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
     @overload  # append
     def run(
         self,

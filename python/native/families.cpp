@@ -63,6 +63,14 @@ Family mla() {
        FIELD(kFloat, scale)});
 }
 
+Family top_k() {
+  using Args = kiln_top_k_args;
+  return family<Args, kiln_top_k_run>(
+      "top_k", 2,
+      {FIELD(kRead, scores), FIELD(kRead, lens), FIELD(kWritten, indices), FIELD(kRead, q_starts),
+       FIELD(kRead, block_table)});
+}
+
 Family append() {
   using Args = kiln_append_args;
   return family<Args, kiln_append_run>(
@@ -115,7 +123,7 @@ Family repack() {
 }  // namespace
 
 const std::vector<Family>& families() {
-  static const std::vector<Family> all = {attention(), mla(),   append(),       merge(),
+  static const std::vector<Family> all = {attention(), mla(),   top_k(),        append(), merge(),
                                           moe(),       route(), grouped_gemm(), repack()};
   return all;
 }

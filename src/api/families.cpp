@@ -51,6 +51,11 @@ kiln_status kiln_mla_run(const kiln_op* op, const kiln_mla_args* args, void* wor
   return api::run("mla", "kiln_mla_args", op, args, workspace, workspace_bytes, stream);
 }
 
+kiln_status kiln_top_k_run(const kiln_op* op, const kiln_top_k_args* args, void* workspace,
+                           size_t workspace_bytes, void* stream) {
+  return api::run("top_k", "kiln_top_k_args", op, args, workspace, workspace_bytes, stream);
+}
+
 kiln_status kiln_append_run(const kiln_op* op, const kiln_append_args* args, void* workspace,
                             size_t workspace_bytes, void* stream) {
   return api::run("append", "kiln_append_args", op, args, workspace, workspace_bytes, stream);

@@ -10,6 +10,7 @@
 #include "reference/mla_problem.h"
 #include "reference/moe_problem.h"
 #include "reference/route_problem.h"
+#include "reference/top_k_problem.h"
 #include "support/error.h"
 
 namespace kiln {
@@ -60,6 +61,22 @@ constexpr Family kMla{
           return reference::mla_kernels(mla::parse_descriptor(descriptor));
         },
     .limits = [](const Json& workload) { return reference::parse_mla_workload(workload).limits(); },
+};
+
+constexpr Family kTopK{
+    .op = "top_k",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_top_k_problem(top_k::parse_descriptor(descriptor),
+                                               reference::parse_top_k_workload(workload), load);
+        },
+    .edge_workloads =
+        [](const Json& descriptor) {
+          return reference::top_k_edge_workloads(top_k::parse_descriptor(descriptor));
+        },
+    .kernels = [](const Json&) { return reference::top_k_kernels(); },
+    .limits =
+        [](const Json& workload) { return reference::parse_top_k_workload(workload).limits(); },
 };
 
 // For a reference that runs on the host.
@@ -149,7 +166,7 @@ constexpr Family kGroupedGemm{
 const Family& family_of(const Json& descriptor) {
   const Json& op = descriptor.at("op");
   for (const Family* family :
-       {&kAttention, &kMla, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
+       {&kAttention, &kMla, &kTopK, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
   if (op == "repack") {

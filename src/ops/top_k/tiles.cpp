@@ -1,0 +1,119 @@
+#include "ops/top_k/tiles.h"
+
+#include <array>
+#include <bit>
+#include <cmath>
+
+#include "ops/resources.h"
+#include "ops/tile_fields.h"
+#include "top_k/params.h"
+
+namespace kiln::top_k {
+namespace {
+
+constexpr std::array<TileField<Tiles>, 5> kTileFields = {{
+    {"threads", &Tiles::threads, 32, 1024},
+    {"row_blocks", &Tiles::row_blocks, 1, kMaxRowBlocks},
+    {"vectors", &Tiles::vectors, 1, 8},
+    {"sample_period", &Tiles::sample_period, 1, 64},
+    {"blocks_per_sm", &Tiles::blocks_per_sm, 1, 32},
+}};
+
+// The winners in a sample are a Poisson count. One row in 10^5 has more than this.
+int sample_rank(const Descriptor& descriptor, const Tiles& tiles) {
+  const double mean = 1.0 * descriptor.top_k / tiles.sample_period;
+  return std::min(descriptor.top_k, static_cast<int>(std::ceil(mean + 4 * std::sqrt(mean) + 3)));
+}
+
+// Five deviations above the candidates to be expected. A thread's maximum hides its other samples,
+// which lowers the threshold.
+int capacity(const Descriptor& descriptor, const Tiles& tiles) {
+  const double rank = sample_rank(descriptor, tiles) + 1;
+  const double samples = -tiles.threads * std::log1p(-rank / tiles.threads);
+  const double candidates = samples * tiles.sample_period * (1 + 5 / std::sqrt(rank));
+  // The list holds the samples first.
+  return std::max(round_up(static_cast<int>(candidates), 32), tiles.threads);
+}
+
+int shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
+  constexpr int kCandidateBytes = 8;
+  return kFixedScratchBytes + kScratchBytesPerThread * tiles.threads +
+         kCandidateBytes * capacity(descriptor, tiles);
+}
+
+// Null if there is none.
+const char* flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
+  if (!std::has_single_bit(static_cast<unsigned>(tiles.threads)) ||
+      !std::has_single_bit(static_cast<unsigned>(tiles.row_blocks))) {
+    return "threads and row_blocks must be powers of two";
+  }
+  if (tiles.row_blocks > 1 && target.arch != "sm_90a") return "row_blocks above 1 needs sm_90a";
+  if (tiles.threads * tiles.blocks_per_sm > 1536) return "an SM cannot hold that many threads";
+  if (2 * sample_rank(descriptor, tiles) > tiles.threads) {
+    return "the threads are too few for top_k at this sample_period";
+  }
+  if (shared_bytes(descriptor, tiles) > target.shared_bytes_per_block) {
+    return "the candidates do not fit in shared memory";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Config to_config(const Tiles& tiles) {
+  Config config;
+  write_tiles<Tiles>(tiles, kTileFields, "", config);
+  return config;
+}
+
+Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
+  const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
+  refuse_unknown_fields(config, to_config(tiles));
+  if (const char* flaw = flaw_of(descriptor, tiles, target)) {
+    fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
+  }
+  return tiles;
+}
+
+KernelSpec kernel_spec(const Descriptor& descriptor, const Tiles& tiles) {
+  return {.entry = "top_k",
+          .template_path = tiles.row_blocks > 1 ? "top_k/top_k_cluster.cu" : "top_k/top_k.cu",
+          .threads = tiles.threads,
+          .shared_bytes = shared_bytes(descriptor, tiles),
+          .constants = {{"kTopK", descriptor.top_k},
+                        {"kHeads", descriptor.heads},
+                        {"kPageSize", descriptor.page_size},
+                        {"kRowBlocks", tiles.row_blocks},
+                        {"kVectors", tiles.vectors},
+                        {"kSamplePeriod", tiles.sample_period},
+                        {"kSampleRank", sample_rank(descriptor, tiles)},
+                        {"kCapacity", capacity(descriptor, tiles)},
+                        {"kBlocksPerSm", tiles.blocks_per_sm}}};
+}
+
+std::vector<Tiles> candidates(const Descriptor& descriptor, int rows, const Target& target) {
+  constexpr std::size_t kMostCandidates = 4;
+  std::vector<Tiles> options;
+  const auto add = [&](const Tiles& tiles) {
+    if (options.size() < kMostCandidates && flaw_of(descriptor, tiles, target) == nullptr) {
+      options.push_back(tiles);
+    }
+  };
+  // A few winners usually come from a short row, which is cheap to read twice.
+  if (rows > 256) {
+    add({32, 1, 2, 1, 32});
+    add({64, 1, 4, 1, 12});
+  }
+  add({256, 1, 1, 1, 4});
+  // A GPU has room for fewer clusters than its SMs suggest.
+  if (rows <= 8) add({1024, 8, 2, 32, 1});
+  if (rows <= 24) add({1024, 4, 4, 32, 1});
+  if (rows <= 64) add({1024, 2, 4, 32, 1});
+  if (rows <= 256) add({1024, 1, 4, 32, 1});
+  if (descriptor.top_k <= 1024) add({256, 1, 2, 32, 5});
+  add({512, 1, 4, 32, 2});
+  add({512, 1, 2, 32, 3});
+  return options;
+}
+
+}  // namespace kiln::top_k

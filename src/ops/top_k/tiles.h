@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/operation.h"
+#include "ops/top_k/descriptor.h"
+
+namespace kiln::top_k {
+
+constexpr int kMaxRowBlocks = 8;
+
+// None of them changes the result.
+struct Tiles {
+  int threads = 0;
+  int row_blocks = 0;     // that read one row, as a cluster
+  int vectors = 0;        // 16-byte loads that a thread issues together
+  int sample_period = 0;  // the threshold is estimated from one column in this many
+  int blocks_per_sm = 0;  // that the registers must leave room for
+};
+
+Config to_config(const Tiles& tiles);
+
+// Throws KILN_INVALID_ARGUMENT if the config is not legal.
+Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target);
+
+KernelSpec kernel_spec(const Descriptor& descriptor, const Tiles& tiles);
+
+// For about this many rows, best guess first.
+std::vector<Tiles> candidates(const Descriptor& descriptor, int rows, const Target& target);
+
+}  // namespace kiln::top_k

@@ -1,0 +1,132 @@
+// The columns of a row's kTopK best scores, for one block or one cluster. Memory bounds it.
+//
+// A sample gives a threshold. One pass over the row lists what reaches it, a radix select finds the
+// winners in that list, and a bitmap of their columns puts them in order. The threshold and the
+// list's order decide only the time that this takes, never the result.
+#pragma once
+
+#include "common/cluster.cuh"
+#include "common/paged_batch.cuh"
+#include "top_k/gather.cuh"
+#include "top_k/params.h"
+
+using namespace kiln::top_k;
+
+static_assert(sizeof(Scratch) == kSharedBytes && kCapacity >= kTopK && kCapacity >= kThreads);
+
+constexpr bool kListsSlots = kPageSize > 0;
+constexpr u32 kPageKeys = kListsSlots ? kPageSize : 1;  // safe to divide by
+
+KILN_DEVICE void sync_row() {
+  if constexpr (kRowBlocks > 1) {
+    cluster_sync();
+  } else {
+    __syncthreads();
+  }
+}
+
+// Each block of a cluster finds the same threshold, which it returns, and fills the first one's
+// list.
+KILN_DEVICE float gather_by_estimate(const Row& row, Scratch& scratch) {
+  constexpr u32 kStride = kRowBlocks * Batch::kColumns;
+  if (threadIdx.x == 0) scratch.count = 0;
+  const float threshold = row.length > kCapacity ? estimate_threshold(row, scratch) : kLowestFloat;
+  u32 first = blockIdx.x % kRowBlocks * Batch::kColumns;
+  Batch batch(row, first);
+  sync_row();
+#pragma unroll 1
+  for (; first < row.length; first += kStride) {
+    const Batch next(row, first + kStride);
+    batch.offer(first, threshold, SharedList(scratch));
+    batch = next;
+  }
+  sync_row();
+  return threshold;
+}
+
+KILN_DEVICE u32 count_bits(uint4 quad) {
+  return __popc(quad.x) + __popc(quad.y) + __popc(quad.z) + __popc(quad.w);
+}
+
+KILN_DEVICE u32 count_bits_below(uint4 quad, u32 bit) {
+  const auto below = [&](int word) {
+    return __funnelshift_lc(~0u, 0, max(int(bit) - 32 * word, 0));
+  };
+  return count_bits({quad.x & below(0), quad.y & below(1), quad.z & below(2), quad.w & below(3)});
+}
+
+// Calls write(place, column) for the listed candidates that reach the cut, by ascending column.
+template <typename Write>
+KILN_DEVICE void put_in_order(u32 listed, Rank cut, u32 columns, Scratch& scratch, Write write) {
+  constexpr u32 kQuadBits = 128;
+  constexpr u32 kWindow = kQuadBits * kThreads;
+  u32 placed = 0;
+#pragma unroll 1
+  for (u32 first = 0; first < columns; first += kWindow) {
+    const auto for_each_winner = [&](auto visit) {
+#pragma unroll 2
+      for (u32 i = threadIdx.x; i < listed; i += kThreads) {
+        const Candidate candidate = scratch.list[i];
+        if (candidate.column - first < kWindow && candidate.rank() >= cut) {
+          visit(candidate.column - first);
+        }
+      }
+    };
+    if (first > 0) __syncthreads();
+    scratch.quads[threadIdx.x] = {};
+    __syncthreads();
+    for_each_winner([&](u32 bit) { atomicOr(scratch.words() + bit / 32, 1u << bit % 32); });
+    __syncthreads();
+    const auto sum = prefix_count(count_bits(scratch.quads[threadIdx.x]), scratch);
+    scratch.bits_before[threadIdx.x] = placed + sum.before;
+    placed += sum.total;
+    __syncthreads();
+    for_each_winner([&](u32 bit) {
+      const u32 quad = bit / kQuadBits;
+      write(scratch.bits_before[quad] + count_bits_below(scratch.quads[quad], bit % kQuadBits),
+            first + bit);
+    });
+  }
+}
+
+KILN_DEVICE void prefetch_pages(const PagedBatch& batch, int request, u32 columns) {
+  constexpr u32 kSectorEntries = 8;
+  const u32 entry = threadIdx.x * kSectorEntries;
+  if (entry < ceil_div(columns, kPageKeys)) prefetch_to_l2(&page_id(batch, request, entry));
+}
+
+KILN_DEVICE int slot_of_column(const PagedBatch& batch, int request, u32 column) {
+  const u32 page = page_id(batch, request, column / kPageKeys);
+  return page < 0x80000000u / kPageKeys ? int(page * kPageKeys + column % kPageKeys) : -1;
+}
+
+KILN_DEVICE void select_row(const Params& params) {
+  Scratch& scratch = block_scratch();
+  // A prompt's last rows are its longest, and the likeliest to be in L2 still.
+  const u32 row_index = (gridDim.x - 1 - blockIdx.x) / kRowBlocks;
+  const u32 token = row_index / kHeads;
+  const auto row_of = [&](const auto& rows) {
+    return rows.data + token * rows.token_stride + row_index % kHeads * rows.head_stride;
+  };
+  join_kernel_chain();
+  const int length = params.lens != nullptr ? params.lens[token] : params.columns;
+  const int request = kListsSlots ? request_of_token(params.batch, token) : 0;
+  const Row row{row_of(params.scores),
+                u32(request == kNoRequest ? 0 : clamp(length, 0, params.columns))};
+
+  const float threshold = gather_by_estimate(row, scratch);
+  if (blockIdx.x % kRowBlocks != 0) return;
+  if constexpr (kListsSlots) prefetch_pages(params.batch, request, row.length);
+  u32 listed = scratch.count;
+  if (listed > kCapacity || (listed < kTopK && threshold > kLowestFloat)) {
+    gather_exactly(row, listed < kTopK ? kLowestFloat : threshold, scratch);
+    listed = scratch.count;
+  }
+  const Rank cut = listed > kTopK ? find_cut_in_list(kTopK, 0, listed) : 0;
+
+  int* indices = row_of(params.indices);
+  put_in_order(listed, cut, row.length, scratch, [&](u32 place, u32 column) {
+    indices[place] = kListsSlots ? slot_of_column(params.batch, request, column) : column;
+  });
+  for (u32 place = listed + threadIdx.x; place < kTopK; place += kThreads) indices[place] = -1;
+}

@@ -1,0 +1,65 @@
+// The operations of sparse attention against their references, and against themselves bit for bit.
+#include <kiln/sparse.h>
+
+#include <algorithm>
+#include <map>
+#include <span>
+
+#include "tests/gpu/cases.h"
+#include "tests/support/sparse_descriptors.h"
+
+namespace kiln::test {
+namespace {
+
+struct SparseFixture : GpuFixture {
+  // `only` names the edge workloads to run; empty, it stands for all.
+  void check_edges(std::span<const char* const> texts,
+                   const std::vector<std::string>& only = {}) const {
+    std::vector<Json> descriptors;
+    for (const char* text : texts) descriptors.push_back(Json::parse(text));
+    check_cases(*this, descriptors, Coverage::kEveryCandidate,
+                [&](const Subject& each, std::size_t) {
+                  std::vector<Json> workloads = edge_workloads(*each.operation);
+                  std::erase_if(workloads, [&](const Json& workload) {
+                    return !only.empty() &&
+                           std::ranges::count(only, workload.at("name").get<std::string>()) == 0;
+                  });
+                  REQUIRE((only.empty() || workloads.size() == only.size()));
+                  check_configs(each, workloads);
+                });
+  }
+
+  // Among runs, and among the configs that use one kind of tensor core instruction.
+  template <typename Word, typename Args>
+  void check_same_bits(const char* descriptor, const char* workload,
+                       const DLTensor* Args::* output) const {
+    const Subject all = subject(Json::parse(descriptor), Coverage::kEveryCandidate);
+    compile({all});
+    const Job work = job(*all.operation, Json::parse(workload));
+    std::map<int, std::vector<Word>> first_of_kind;
+    for (const Config& config : all.configs) {
+      INFO(descriptor << config.dump());
+      const LoadedOperation operation = load(all, config);
+      for (int run = 0; run < 2; ++run) {
+        work.poison(stream());
+        work.enqueue(operation, {.handle = stream()});
+        const std::vector<Word> bits = download<Word>(*(work.args<Args>().*output));
+        const bool same = first_of_kind.emplace(config.at("wgmma"), bits).first->second == bits;
+        CHECK(same);
+      }
+    }
+    check_output(work);
+  }
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(SparseFixture, "every top-k candidate is exact", "[top_k][edges]") {
+  check_edges(kTopKs);
+}
+
+TEST_CASE_METHOD(SparseFixture, "top-k keeps to its tensors", "[top_k][sanitizer]") {
+  check_edges(std::span(kTopKs).subspan(2, 2), {"1-column", "ragged", "ties"});
+}
+
+}  // namespace kiln::test

@@ -1,0 +1,92 @@
+// Descriptors, arguments, references and pre-warming of sparse attention's operations.
+#include <kiln/sparse.h>
+
+#include <algorithm>
+#include <catch2/catch_test_macros.hpp>
+#include <cmath>
+
+#include "driver/context.h"
+#include "reference/problem.h"
+#include "reference/top_k.cuh"
+#include "tests/host/fake_tensors.h"
+#include "tests/support/allocations.h"
+#include "tests/support/refusal.h"
+#include "tests/support/sparse_descriptors.h"
+
+namespace kiln::test {
+namespace {
+
+using fake::kDevice;
+using fake::Tensors;
+
+std::unique_ptr<Operation> make(const char* text, const char* changes = "{}") {
+  Json descriptor = Json::parse(text);
+  descriptor.update(Json::parse(changes));
+  return make_operation(descriptor);
+}
+
+void check_served_everywhere(const Operation& operation) {
+  INFO(operation.descriptor().dump());
+  CHECK(make_operation(operation.descriptor())->descriptor() == operation.descriptor());
+  const std::vector<Bucket> buckets = operation.buckets();
+  for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket) {
+    Json row = operation.descriptor();
+    row.update(buckets[bucket].workload);
+    CHECK(operation.bucket_for(workload_limits(row)) == bucket);
+    for (const char* arch : {"sm_86", "sm_90a"}) {
+      const Target target = arch_target(arch);
+      const std::vector<Config> configs = operation.candidates(bucket, target);
+      CHECK_FALSE(configs.empty());
+      for (const Config& config : configs) CHECK_NOTHROW(operation.kernels(config, target));
+    }
+  }
+}
+
+void check_accepted(const Operation& operation, const void* args) {
+  const std::size_t before = allocation_count();
+  const Limits batch = operation.validate(args, kDevice);
+  const std::size_t after = allocation_count();
+  CHECK(after == before);
+  CHECK(batch.max_tokens == 5);
+}
+
+}  // namespace
+
+TEST_CASE("every top-k has a config for each bucket", "[top_k]") {
+  for (const char* descriptor : kTopKs) check_served_everywhere(*make(descriptor));
+  check_served_everywhere(*make(kTopKs[1], R"({"heads": 1024})"));
+  CHECK_REFUSED(make(kTopKs[0], R"({"top_k": 4097})"), unsupported("top_k", "4096"));
+  CHECK_REFUSED(make(kTopKs[0], R"({"top_k": 0})"), invalid("top_k"));
+}
+
+TEST_CASE_METHOD(Tensors, "top-k takes a block table just when it lists slots", "[top_k]") {
+  kiln_top_k_args args{.scores = make(kFloat32, {5, 1, 4000}),
+                       .indices = make(kInt32, {5, 1, 513})};
+  const auto columns = test::make(kTopKs[1]);
+  const auto slots = test::make(kTopKs[1], R"({"page_size": 16})");
+  check_accepted(*columns, &args);
+  CHECK_REFUSED(slots->validate(&args, kDevice), invalid("q_starts"));
+  args.q_starts = make(kInt32, {3});
+  args.block_table = make(kInt64, {2, 250});
+  check_accepted(*slots, &args);
+  CHECK_REFUSED(columns->validate(&args, kDevice), invalid("q_starts", "page_size"));
+  args.lens = make(kInt32, {4});
+  CHECK_REFUSED(slots->validate(&args, kDevice), invalid("lens", "tokens = 5"));
+  args.scores = make(kFloat32, {5, 1, 4001});
+  CHECK_REFUSED(slots->validate(&args, kDevice), invalid("scores", "16 bytes"));
+}
+
+TEST_CASE("the top-k reference prefers low columns and passes NaN over", "[top_k][reference]") {
+  const std::vector<float> scores = {NAN, -0.0F, 0, INFINITY, -1, 0, -INFINITY, 0, 9};
+  const int length = 8;
+  const auto listed = [&](int top_k) {
+    std::vector<int> columns(top_k);
+    reference::list_top_k({1, scores.data(), 0, &length, top_k, columns.data()}, 0);
+    std::ranges::sort(columns);
+    return columns;
+  };
+  CHECK(listed(3) == std::vector{1, 2, 3});
+  CHECK(listed(8) == std::vector{-1, -1, 1, 2, 3, 4, 5, 7});
+}
+
+}  // namespace kiln::test
