@@ -97,6 +97,12 @@ class Op {
     throw_on_failure(kiln_merge_run(get(), &args, workspace, workspace_bytes, stream));
   }
 
+  void run(kiln_indexer_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_indexer_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
   void run(kiln_top_k_args args, void* workspace, std::size_t workspace_bytes, void* stream) const {
     args.size = sizeof args;
     throw_on_failure(kiln_top_k_run(get(), &args, workspace, workspace_bytes, stream));

@@ -9,6 +9,27 @@
 extern "C" {
 #endif
 
+/* Scores the cached index keys that each query may see. A column of the result is a key, or with
+ * "sparse_block" a block of keys. */
+typedef struct kiln_indexer_args {
+  size_t size;
+  const DLTensor* q; /* [tokens, q_heads, head_dim], of the cache's dtype */
+  /* [pages, page_size, head_dim]. Slots that no request uses may hold anything, NaN too. */
+  const DLTensor* k;
+  /* Of an FP8 cache: float32 [pages, page_size], any strides. key = stored * scale, scale >= 0. */
+  const DLTensor* k_scale;
+  /* Optional, and not with "sparse_block": float32 [tokens, q_heads], any strides. NULL means 1.
+   * They carry the scales of FP8 queries too. */
+  const DLTensor* weights;
+  const DLTensor* q_starts;
+  const DLTensor* kv_lens; /* in tokens, even where "key_tokens" of them share a key */
+  const DLTensor* block_table;
+  /* float32 [tokens, 1, columns], or with "sparse_block" [tokens, q_heads, columns]. Only a token's
+   * first `lens` columns are written. Keys that it has no columns for go unseen. */
+  const DLTensor* scores;
+  const DLTensor* lens; /* int32 [tokens], written: 0 for a token of no request */
+} kiln_indexer_args;
+
 /* Lists the columns of each row's top_k highest scores. Of equal scores the lower column wins, and
  * -0 equals 0. NaN and -infinity are never listed. */
 typedef struct kiln_top_k_args {
@@ -25,6 +46,8 @@ typedef struct kiln_top_k_args {
   const DLTensor* block_table;
 } kiln_top_k_args;
 
+KILN_API kiln_status kiln_indexer_run(const kiln_op* op, const kiln_indexer_args* args,
+                                      void* workspace, size_t workspace_bytes, void* stream);
 KILN_API kiln_status kiln_top_k_run(const kiln_op* op, const kiln_top_k_args* args, void* workspace,
                                     size_t workspace_bytes, void* stream);
 

@@ -80,6 +80,22 @@ class Op:
         workspace: Tensor | None = None,
         stream: Stream | int | None = None,
     ) -> None: ...
+    @overload  # indexer
+    def run(
+        self,
+        *,
+        q: Tensor,
+        k: Tensor,
+        q_starts: Tensor,
+        kv_lens: Tensor,
+        block_table: Tensor,
+        scores: Tensor,
+        lens: Tensor,
+        k_scale: Tensor | None = None,
+        weights: Tensor | None = None,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
     @overload  # top_k
     def run(
         self,

@@ -63,6 +63,15 @@ Family mla() {
        FIELD(kFloat, scale)});
 }
 
+Family indexer() {
+  using Args = kiln_indexer_args;
+  return family<Args, kiln_indexer_run>(
+      "indexer", 2,
+      {FIELD(kRead, q), FIELD(kRead, k), FIELD(kRead, k_scale), FIELD(kRead, weights),
+       FIELD(kRead, q_starts), FIELD(kRead, kv_lens), FIELD(kRead, block_table),
+       FIELD(kWritten, scores), FIELD(kWritten, lens)});
+}
+
 Family top_k() {
   using Args = kiln_top_k_args;
   return family<Args, kiln_top_k_run>(
@@ -123,8 +132,8 @@ Family repack() {
 }  // namespace
 
 const std::vector<Family>& families() {
-  static const std::vector<Family> all = {attention(), mla(),   top_k(),        append(), merge(),
-                                          moe(),       route(), grouped_gemm(), repack()};
+  static const std::vector<Family> all = {attention(), mla(), indexer(), top_k(),        append(),
+                                          merge(),     moe(), route(),   grouped_gemm(), repack()};
   return all;
 }
 

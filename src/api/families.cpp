@@ -51,6 +51,11 @@ kiln_status kiln_mla_run(const kiln_op* op, const kiln_mla_args* args, void* wor
   return api::run("mla", "kiln_mla_args", op, args, workspace, workspace_bytes, stream);
 }
 
+kiln_status kiln_indexer_run(const kiln_op* op, const kiln_indexer_args* args, void* workspace,
+                             size_t workspace_bytes, void* stream) {
+  return api::run("indexer", "kiln_indexer_args", op, args, workspace, workspace_bytes, stream);
+}
+
 kiln_status kiln_top_k_run(const kiln_op* op, const kiln_top_k_args* args, void* workspace,
                            size_t workspace_bytes, void* stream) {
   return api::run("top_k", "kiln_top_k_args", op, args, workspace, workspace_bytes, stream);

@@ -19,6 +19,7 @@ struct Family {
 
 constexpr std::array kFamilies = {Family{"attention", attention::make_operation},
                                   Family{"mla", mla::make_operation},
+                                  Family{"indexer", indexer::make_operation},
                                   Family{"top_k", top_k::make_operation},
                                   Family{"append", append::make_operation},
                                   Family{"merge", merge::make_operation},

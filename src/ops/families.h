@@ -12,6 +12,10 @@ namespace kiln::mla {
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }
 
+namespace kiln::indexer {
+std::unique_ptr<Operation> make_operation(const Json& descriptor);
+}
+
 namespace kiln::top_k {
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }

@@ -6,6 +6,7 @@
 #include "reference/append_problem.h"
 #include "reference/attention_problem.h"
 #include "reference/grouped_gemm_problem.h"
+#include "reference/indexer_problem.h"
 #include "reference/merge_problem.h"
 #include "reference/mla_problem.h"
 #include "reference/moe_problem.h"
@@ -61,6 +62,22 @@ constexpr Family kMla{
           return reference::mla_kernels(mla::parse_descriptor(descriptor));
         },
     .limits = [](const Json& workload) { return reference::parse_mla_workload(workload).limits(); },
+};
+
+constexpr Family kIndexer{
+    .op = "indexer",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_indexer_problem(indexer::parse_descriptor(descriptor),
+                                                 reference::parse_indexer_workload(workload), load);
+        },
+    .edge_workloads = [](const Json&) { return reference::indexer_edge_workloads(); },
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::indexer_kernels(indexer::parse_descriptor(descriptor));
+        },
+    .limits =
+        [](const Json& workload) { return reference::parse_indexer_workload(workload).limits(); },
 };
 
 constexpr Family kTopK{
@@ -166,7 +183,7 @@ constexpr Family kGroupedGemm{
 const Family& family_of(const Json& descriptor) {
   const Json& op = descriptor.at("op");
   for (const Family* family :
-       {&kAttention, &kMla, &kTopK, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
+       {&kAttention, &kMla, &kIndexer, &kTopK, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
   if (op == "repack") {

@@ -38,4 +38,8 @@ TEST_CASE("top-k compiles without spills on every architecture", "[top_k]") {
   check_best_guesses(std::span(kTopKs).first(3), each_target());
 }
 
+TEST_CASE("the indexer compiles without spills on every architecture", "[indexer]") {
+  check_best_guesses(std::span(kIndexers).first(3), each_target());
+}
+
 }  // namespace kiln::test

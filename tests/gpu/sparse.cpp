@@ -62,4 +62,20 @@ TEST_CASE_METHOD(SparseFixture, "top-k keeps to its tensors", "[top_k][sanitizer
   check_edges(std::span(kTopKs).subspan(2, 2), {"1-column", "ragged", "ties"});
 }
 
+TEST_CASE_METHOD(SparseFixture, "every indexer candidate is right", "[indexer][edges]") {
+  check_edges(kIndexers);
+}
+
+TEST_CASE_METHOD(SparseFixture, "the indexer keeps to its tensors", "[indexer][sanitizer]") {
+  check_edges(std::span(kIndexers).first(3), {"no-keys", "around-steps", "few-columns"});
+}
+
+TEST_CASE_METHOD(SparseFixture, "an index score does not depend on its tile", "[indexer][bits]") {
+  for (const char* descriptor : std::span(kIndexers).first(3)) {
+    check_same_bits<unsigned>(descriptor,
+                              R"({"batch": [{"q": 300, "kv": 3000}, {"q": 1, "kv": 999}]})",
+                              &kiln_indexer_args::scores);
+  }
+}
+
 }  // namespace kiln::test

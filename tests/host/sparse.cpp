@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "driver/context.h"
+#include "reference/indexer.cuh"
 #include "reference/problem.h"
 #include "reference/top_k.cuh"
 #include "tests/host/fake_tensors.h"
@@ -87,6 +88,65 @@ TEST_CASE("the top-k reference prefers low columns and passes NaN over", "[top_k
   };
   CHECK(listed(3) == std::vector{1, 2, 3});
   CHECK(listed(8) == std::vector{-1, -1, 1, 2, 3, 4, 5, 7});
+}
+
+TEST_CASE("every indexer has a config for each bucket", "[indexer]") {
+  for (const char* descriptor : kIndexers) check_served_everywhere(*make(descriptor));
+  check_served_everywhere(*make(kIndexers[2], R"({"q_heads": 64})"));
+  CHECK_REFUSED(make(kIndexers[0], R"({"q_heads": 65})"), unsupported("q_heads", "64"));
+  CHECK_REFUSED(make(kIndexers[0], R"({"head_dim": 80})"), unsupported("head_dim", "32"));
+  CHECK_REFUSED(make(kIndexers[0], R"({"sparse_block": 128})"), unsupported("kv_dtype"));
+  CHECK_REFUSED(make(kIndexers[0], R"({"open_block": true})"), invalid("open_block", "key_tokens"));
+  CHECK_REFUSED(make(kIndexers[0], R"({"local_blocks": 1})"), invalid("local_blocks"));
+  CHECK_REFUSED(make(kIndexers[2], R"({"sparse_block": 4})"), unsupported("sparse_block"));
+  CHECK_REFUSED(make(kIndexers[2], R"({"key_tokens": 4})"), unsupported("key_tokens"));
+}
+
+TEST_CASE_METHOD(Tensors, "the indexer takes what its kind of score needs", "[indexer]") {
+  kiln_indexer_args args{.q = bf16({5, 4, 128}),
+                         .k = bf16({9, 16, 128}),
+                         .weights = make(kFloat32, {5, 4}),
+                         .q_starts = make(kInt32, {3}),
+                         .kv_lens = make(kInt32, {2}),
+                         .block_table = make(kInt32, {2, 4}),
+                         .scores = make(kFloat32, {5, 1, 68}),
+                         .lens = make(kInt32, {5})};
+  const auto summed = test::make(kIndexers[1]);
+  const auto by_block = test::make(kIndexers[2]);
+  const auto fp8 = test::make(kIndexers[1], R"({"kv_dtype": "fp8_e4m3"})");
+  check_accepted(*summed, &args);
+  CHECK_REFUSED(by_block->validate(&args, kDevice), invalid("weights", "sparse_block"));
+  args.weights = nullptr;
+  CHECK_REFUSED(by_block->validate(&args, kDevice), invalid("scores", "heads = 4"));
+  args.q = make(kFloat8E4m3, {5, 4, 128});
+  args.k = make(kFloat8E4m3, {9, 16, 128});
+  CHECK_REFUSED(fp8->validate(&args, kDevice), invalid("k_scale"));
+  args.k_scale = make(kFloat32, {9, 16});
+  check_accepted(*fp8, &args);
+}
+
+TEST_CASE("the indexer's reference sums positive parts, or takes the best key",
+          "[indexer][reference]") {
+  using namespace reference;
+  // Heads (1, 0) and (0, 1) meet keys (2, -3) and (5, 1), of which the second has a scale of 2.
+  std::vector<Vector<Bits>> rows(4);
+  const std::array<float, 8> values = {1, 0, 0, 1, 2, -3, 5, 1};
+  for (int i = 0; i < 8; ++i) rows[i / 2].values[i % 2] = narrow<true>(values.at(i));
+  const std::array<IndexKey, 2> keys = {{{0, 1}, {8, 2}}};
+  IndexQuery query{.keys = 2};
+  const std::array<float, 2> weights = {0.5F, -1};
+  JudgeScoresParams params{.q = rows.data(),
+                           .q_layout = {1, 2, 8, 16, 8},
+                           .k = &rows[2],
+                           .keys = keys.data(),
+                           .queries = &query,
+                           .weights = weights.data()};
+  CHECK(index_score<true>(params, 0, 0, 0).value == 1);
+  CHECK(index_score<true>(params, 0, 0, 1).value == 3);
+  params.block_keys = 2;
+  CHECK(index_score<true>(params, 0, 1, 0).value == 2);
+  query.keys = 1;
+  CHECK(index_score<true>(params, 0, 1, 0).value == -3);
 }
 
 }  // namespace kiln::test

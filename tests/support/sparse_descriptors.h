@@ -13,4 +13,18 @@ constexpr std::array kTopKs = {
     R"({"op": "top_k", "top_k": 4096})",
 };
 
+constexpr std::array kIndexers = {
+    R"({"op": "indexer", "q_heads": 64, "kv_dtype": "fp8_e4m3"})",
+    R"({"op": "indexer", "q_heads": 4, "page_size": 16, "key_tokens": 4, "open_block": true})",
+    R"({"op": "indexer", "q_heads": 4, "page_size": 16, "sparse_block": 128, "local_blocks": 1})",
+    R"({"op": "indexer", "q_heads": 64})",
+    R"({"op": "indexer", "dtype": "fp16", "q_heads": 20, "head_dim": 96, "page_size": 7,
+        "key_tokens": 3})",
+    R"({"op": "indexer", "q_heads": 5, "head_dim": 64, "page_size": 1, "kv_dtype": "fp8_e4m3"})",
+    R"({"op": "indexer", "dtype": "fp16", "q_heads": 3, "head_dim": 32, "page_size": 480,
+        "sparse_block": 32})",
+    R"({"op": "indexer", "q_heads": 1, "sparse_block": 64, "local_blocks": 2})",
+    R"({"op": "indexer", "q_heads": 1, "head_dim": 64})",
+};
+
 }  // namespace kiln::test

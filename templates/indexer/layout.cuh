@@ -1,0 +1,59 @@
+// The scoring kernel's shared memory: each consumer's queries, then a ring of keys.
+#pragma once
+
+#include "common/fp8.cuh"
+#include "common/tma.cuh"
+#include "common/wgmma.cuh"
+
+constexpr int kGroupThreads = 128;
+constexpr bool kFp8 = kKvFormat != kElementFormat;
+constexpr int kRowBytes = kHeadDim * (kFp8 ? 1 : 2);
+constexpr int kRowChunks = kRowBytes / 16;
+constexpr int kPanels = ceil_div(kRowBytes, kPanelRowBytes);
+constexpr int kRowLanes = 8;  // that copy a row together
+
+using QueryTile = PanelTile<kQueryRows>;
+using KeyTile = PanelTile<kStepKeys>;
+using KeyRing = Ring<kStages>;
+
+struct Shared {
+  static constexpr int kKeys = kConsumers * kPanels * QueryTile::kPanelBytes;
+  static constexpr int kScales = kKeys + kStages * kPanels * KeyTile::kPanelBytes;
+  static constexpr int kBarriers = kScales + (kFp8 ? kStages * kStepKeys * 4 : 0);
+  static constexpr int kFirstTile = kBarriers + KeyRing::kBarrierBytes;
+  static_assert(kFirstTile + 4 == kSharedBytes);
+
+  static KILN_DEVICE u32 base() { return kWgmma ? kSharedBase : shared_address(dynamic_shared); }
+
+  static KILN_DEVICE QueryTile queries(int consumer) {
+    return {base() + consumer * kPanels * QueryTile::kPanelBytes};
+  }
+  static KILN_DEVICE KeyTile keys(int stage) {
+    return {base() + kKeys + stage * kPanels * KeyTile::kPanelBytes};
+  }
+  static KILN_DEVICE float* scales(int stage) {
+    return reinterpret_cast<float*>(dynamic_shared + kScales) + stage * kStepKeys;
+  }
+  static KILN_DEVICE KeyRing ring() { return {base() + kBarriers}; }
+  static KILN_DEVICE int& first_tile() {
+    return *reinterpret_cast<int*>(dynamic_shared + kFirstTile);
+  }
+};
+
+// Barrier::wait, or for the portable kernel a form of it that sm_80 has.
+KILN_DEVICE void await(Barrier barrier, u32 parity) {
+  if constexpr (kWgmma) {
+    barrier.wait(parity);
+  } else {
+    asm volatile(
+        "{\n"
+        ".reg .pred ended;\n"
+        "retry:\n"
+        "mbarrier.test_wait.parity.shared.b64 ended, [%0], %1;\n"
+        "@!ended nanosleep.u32 20;\n"
+        "@!ended bra retry;\n"
+        "}" ::"r"(barrier.address),
+        "r"(parity)
+        : "memory");
+  }
+}
