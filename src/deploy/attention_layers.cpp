@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "deploy/indexer_layers.h"
 #include "deploy/layer_types.h"
 #include "support/error.h"
 
@@ -82,12 +83,7 @@ Json mask_fields(const ModelConfig& model, std::string_view type) {
   if (type == kChunkedAttention) {
     return {{"chunk", model.count({"attention_chunk_size"}).value_or(0)}};
   }
-  if (type == kBlockSparseAttention) {
-    return {{"sparse_block",
-             model.find({"index_block_size"}) != nullptr
-                 ? model.size({"index_block_size"})
-                 : model.section({"sparse_attention_config"}).size({"sparse_block_size"})}};
-  }
+  if (type == kBlockSparseAttention) return {{"sparse_block", sparse_block_size(model)}};
   if (type != kSlidingAttention || model.flag({"use_sliding_window"}) == false) {
     return Json::object();
   }
@@ -253,8 +249,11 @@ void add_attention_layers(const ModelConfig& model, const ServingSettings& setti
   for (const auto& [sorted_type, overrides] : kinds) {
     const std::string_view type = sorted_type.empty() ? kFullAttention : sorted_type;
     try {
-      std::ranges::move(layers_of_kind(model.with(overrides), type, settings),
-                        std::back_inserter(found.layers));
+      const ModelConfig own = model.with(overrides);
+      for (const Layer& layer : layers_of_kind(own, type, settings)) {
+        found.layers.push_back(layer);
+        add_indexer_layers(own, layer.operations.front(), settings, found);
+      }
     } catch (const Error& error) {
       if (error.status() != KILN_UNSUPPORTED) throw;
       found.unserved.push_back(fmt::format("{} layers: {}", type, error.what()));
@@ -264,9 +263,6 @@ void add_attention_layers(const ModelConfig& model, const ServingSettings& setti
       value != nullptr && *value == "vision") {
     found.unserved.push_back(fmt::format("the bidirectional mask among an image's tokens ({})",
                                          model.quote({"use_bidirectional_attention"})));
-  }
-  if (model.find({"index_topk", "sparse_attention_config", "index_block_size"}) != nullptr) {
-    found.notes.emplace_back("the indexer that selects sparse attention's keys is the engine's");
   }
 }
 

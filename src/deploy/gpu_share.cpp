@@ -13,13 +13,27 @@ int divide_among(const Json& descriptor, const char* field, int ranks) {
   return whole / ranks;
 }
 
+int divide_or_replicate(const Json& descriptor, const char* field, int ranks) {
+  const int whole = descriptor.at(field);
+  return whole > 0 && ranks % whole == 0 ? 1 : divide_among(descriptor, field, ranks);
+}
+
+// A head that has a selection of its own goes with its KV head. Every rank needs all of the others.
+Json selection_share(Json descriptor, int ranks) {
+  const char* field = descriptor.contains("sparse_block") ? "q_heads" : "heads";
+  if (descriptor.contains(field)) descriptor[field] = divide_or_replicate(descriptor, field, ranks);
+  return descriptor;
+}
+
 Json head_share(Json descriptor, int ranks) {
+  if (descriptor.at("op") == "indexer" || descriptor.at("op") == "top_k") {
+    return selection_share(std::move(descriptor), ranks);
+  }
   if (descriptor.contains("q_heads")) {
     descriptor["q_heads"] = divide_among(descriptor, "q_heads", ranks);
   }
   if (descriptor.contains("kv_heads")) {
-    const bool replicated = ranks % descriptor["kv_heads"].get<int>() == 0;
-    descriptor["kv_heads"] = replicated ? 1 : divide_among(descriptor, "kv_heads", ranks);
+    descriptor["kv_heads"] = divide_or_replicate(descriptor, "kv_heads", ranks);
   }
   return descriptor;
 }

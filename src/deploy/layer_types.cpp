@@ -230,14 +230,25 @@ Json overrides_of_type(const ModelConfig& model, std::string_view type) {
   return fields;
 }
 
+// Qwen's sparse layers go by several names.
+LayerTypes with_indexers(const ModelConfig& model, LayerTypes types) {
+  if (model.find({"indexer_budget"}) == nullptr) return types;
+  for (std::string& type : types.of_layer) {
+    if (type == kFullAttention || type == "qwen_sparse_attention" || type == "indexed_attention") {
+      type = kBlockSparseAttention;
+    }
+  }
+  return types;
+}
+
 }  // namespace
 
 LayerTypes layer_types(const ModelConfig& model) {
   for (const auto reader : {from_names, from_letters, from_numbers, from_indices, from_blocks,
                             from_hybrid_period, from_chunks, from_window}) {
-    if (Found types = reader(model)) return *types;
+    if (Found types = reader(model)) return with_indexers(model, *types);
   }
-  return periodic(model, "", 1, kFullAttention);
+  return with_indexers(model, periodic(model, "", 1, kFullAttention));
 }
 
 Json layer_overrides(const ModelConfig& model, int index, std::string_view type) {

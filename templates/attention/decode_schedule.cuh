@@ -130,6 +130,12 @@ KILN_DEVICE Share find_share(const DecodeParams& params, u32 blocks, ScheduleScr
 
   Share share;
   share.size = ceil_div(steps.total, blocks);
+  if constexpr (kSparse) {
+    // Blocks that start their units together pass through ascending lists side by side, and find in
+    // L2 the keys that others have read.
+    const u32 unit_steps = max(1u, ceil_div<u32>(params.selected_count * kSparseBlock, kStepKeys));
+    if (share.size >= 8 * unit_steps) share.size = ceil_div(share.size, unit_steps) * unit_steps;
+  }
   share.begin = blockIdx.x * share.size;
   share.steps = share.begin < steps.total ? min(share.size, steps.total - share.begin) : 0;
 

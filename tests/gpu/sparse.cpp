@@ -78,4 +78,14 @@ TEST_CASE_METHOD(SparseFixture, "an index score does not depend on its tile", "[
   }
 }
 
+TEST_CASE_METHOD(SparseFixture, "sparse attention is right when blocks take whole tokens",
+                 "[attention][whole_tokens]") {
+  const Json descriptor = Json::parse(R"({"op": "attention", "q_heads": 6, "kv_heads": 2,
+    "head_dim": 64, "page_size": 16, "sparse_block": 4})");
+  const Subject served = subject(descriptor, Coverage::kServing);
+  compile({served});
+  check_configs(served, {Json::parse(R"({"batch": [{"q": 1, "kv": 900}, {"count": 7, "q": 601,
+    "kv": 700}], "options": {"selected_blocks": 70, "lse": true}})")});
+}
+
 }  // namespace kiln::test

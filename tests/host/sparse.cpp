@@ -5,6 +5,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <cmath>
 
+#include "deploy/model_plan.h"
 #include "driver/context.h"
 #include "reference/indexer.cuh"
 #include "reference/problem.h"
@@ -50,6 +51,16 @@ void check_accepted(const Operation& operation, const void* args) {
   CHECK(after == before);
   CHECK(batch.max_tokens == 5);
 }
+
+bool plans(const char* config, const ModelOptions& options, const char* descriptor) {
+  const ModelPlan plan = plan_model(ModelConfig::parse(config), options);
+  return std::ranges::count(plan.descriptors, make(descriptor)->descriptor()) == 1;
+}
+
+constexpr const char* kMiniMax = R"({"hidden_size": 6144, "num_attention_heads": 64,
+  "num_key_value_heads": 4, "head_dim": 128, "sparse_attention_config": {
+  "sparse_attention_freq": [0, 1], "sparse_block_size": 128, "sparse_num_index_heads": 4,
+  "sparse_index_dim": 128, "sparse_topk_blocks": 16, "sparse_local_block": 1}})";
 
 }  // namespace
 
@@ -147,6 +158,29 @@ TEST_CASE("the indexer's reference sums positive parts, or takes the best key",
   CHECK(index_score<true>(params, 0, 1, 0).value == 2);
   query.keys = 1;
   CHECK(index_score<true>(params, 0, 1, 0).value == -3);
+}
+
+TEST_CASE("each model's indexer is derived from its config", "[indexer][deploy]") {
+  const char* deepseek = R"({"hidden_size": 7168, "num_attention_heads": 128, "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128, "index_topk": 2048,
+    "index_n_heads": 64, "index_head_dim": 128})";
+  for (const char* descriptor : {kIndexers[0], kIndexers[3], kTopKs[0]}) {
+    CHECK(plans(deepseek, {.tensor_parallel = 8}, descriptor));
+  }
+
+  const char* qwen = R"({"hidden_size": 2560, "num_attention_heads": 24, "num_key_value_heads": 2,
+    "head_dim": 256, "layer_types": ["qwen_sparse_attention"], "indexer_n_heads": 4,
+    "indexer_head_dim": 128, "indexer_budget": 2048, "indexer_compress_ratio": 4})";
+  for (const char* descriptor : {kIndexers[1], kTopKs[1], R"({"op": "attention", "q_heads": 12,
+         "kv_heads": 1, "head_dim": 256, "page_size": 64, "sparse_block": 4})"}) {
+    CHECK(plans(qwen, {.tensor_parallel = 2, .page_size = 64}, descriptor));
+  }
+
+  CHECK(plans(kMiniMax, {}, kIndexers[2]));
+  CHECK(plans(kMiniMax, {}, kTopKs[2]));
+  CHECK(plans(kMiniMax, {.tensor_parallel = 8}, R"({"op": "top_k", "top_k": 16})"));
+  CHECK(plans(kMiniMax, {.tensor_parallel = 2}, R"({"op": "indexer", "q_heads": 2, "page_size": 16,
+                                                    "sparse_block": 128, "local_blocks": 1})"));
 }
 
 }  // namespace kiln::test

@@ -52,7 +52,7 @@ def time_peers(row: Row, with_flex: bool, result: Result) -> None:
     if "latent_dim" in row or quantised:
         return  # PyTorch has no kernel for the same task.
     if row.get("op") in ("indexer", "top_k"):
-        return  # PyTorch has no kernel with the same result.
+        return  # sparse.py has their peers.
     try:
         for setting in moe_settings(row) if "tokens" in row else attention_settings(row, with_flex):
             try:

@@ -6,5 +6,6 @@ They run on the current stream, take their workspace from PyTorch's allocator, a
 
 from kiln.torch._dispatch import describe, prepare, run
 from kiln.torch._functions import append, attention, moe
+from kiln.torch._sparse import index_scores, top_k
 
-__all__ = ["append", "attention", "describe", "moe", "prepare", "run"]
+__all__ = ["append", "attention", "describe", "index_scores", "moe", "prepare", "run", "top_k"]

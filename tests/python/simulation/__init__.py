@@ -11,13 +11,15 @@ from pathlib import Path
 import torch
 
 import kiln
-from simulation import attention, moe
+from simulation import attention, moe, sparse
 
 FAKES = Path(os.environ.get("KILN_BUILD_DIR", Path(__file__).parents[3] / "build")) / "fake_driver"
 # What a child process needs to find the same fake GPUs and compiler.
 ENVIRONMENT = {"FAKE_GPUS": "90:132 80:108", "KILN_NVRTC": str(FAKES / "libfake_nvrtc.so")}
 CONTRACTS = {
     "attention": attention.attend,
+    "indexer": sparse.index_scores,
+    "top_k": sparse.top_k,
     "append": attention.append,
     "merge": attention.merge,
     "moe": moe.moe,
@@ -86,6 +88,10 @@ def _run(op, **arguments):
         for name, value in arguments.items()
         if value is not None and name not in ("stream", "workspace")
     }
+    if "selected_blocks" in given:
+        contract = sparse.attend_blocks
+    elif "q_latent" in given and "indices" in given:
+        contract = sparse.attend_slots
     if contract is not None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             contract(op.descriptor, **given)
