@@ -108,6 +108,12 @@ class Op {
     throw_on_failure(kiln_top_k_run(get(), &args, workspace, workspace_bytes, stream));
   }
 
+  void run(kiln_sparse_prefill_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_sparse_prefill_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
   void run(kiln_moe_args args, void* workspace, std::size_t workspace_bytes, void* stream) const {
     args.size = sizeof args;
     throw_on_failure(kiln_moe_run(get(), &args, workspace, workspace_bytes, stream));

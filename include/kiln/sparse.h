@@ -46,10 +46,33 @@ typedef struct kiln_top_k_args {
   const DLTensor* block_table;
 } kiln_top_k_args;
 
+/* Causal attention over selected blocks, organised for prompts: a block of keys is read once for
+ * many queries. Every field, and the result, is as in kiln_attention_args under "sparse_block". */
+typedef struct kiln_sparse_prefill_args {
+  size_t size;
+  const DLTensor* q;
+  const DLTensor* k;
+  const DLTensor* v;
+  const DLTensor* out;
+  const DLTensor* lse;
+  const DLTensor* q_starts;
+  const DLTensor* kv_lens;
+  const DLTensor* kv_starts;
+  const DLTensor* block_table;
+  float scale;
+  const DLTensor* page_starts;
+  const DLTensor* page_ids;
+  const DLTensor* last_page_lens;
+  const DLTensor* selected_blocks; /* its count is at most the descriptor's top_k */
+} kiln_sparse_prefill_args;
+
 KILN_API kiln_status kiln_indexer_run(const kiln_op* op, const kiln_indexer_args* args,
                                       void* workspace, size_t workspace_bytes, void* stream);
 KILN_API kiln_status kiln_top_k_run(const kiln_op* op, const kiln_top_k_args* args, void* workspace,
                                     size_t workspace_bytes, void* stream);
+KILN_API kiln_status kiln_sparse_prefill_run(const kiln_op* op,
+                                             const kiln_sparse_prefill_args* args, void* workspace,
+                                             size_t workspace_bytes, void* stream);
 
 #ifdef __cplusplus
 }

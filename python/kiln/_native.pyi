@@ -108,6 +108,27 @@ class Op:
         workspace: Tensor | None = None,
         stream: Stream | int | None = None,
     ) -> None: ...
+    @overload  # sparse_prefill
+    def run(  # type: ignore[overload-cannot-match]  # attention has all of its keywords
+        self,
+        *,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        q_starts: Tensor,
+        selected_blocks: Tensor,
+        lse: Tensor | None = None,
+        kv_lens: Tensor | None = None,
+        kv_starts: Tensor | None = None,
+        block_table: Tensor | None = None,
+        scale: float = 0.0,
+        page_starts: Tensor | None = None,
+        page_ids: Tensor | None = None,
+        last_page_lens: Tensor | None = None,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
     @overload  # append
     def run(
         self,

@@ -80,6 +80,16 @@ Family top_k() {
        FIELD(kRead, block_table)});
 }
 
+Family sparse_prefill() {
+  using Args = kiln_sparse_prefill_args;
+  return family<Args, kiln_sparse_prefill_run>(
+      "sparse_prefill", 2,
+      {FIELD(kRead, q), FIELD(kRead, k), FIELD(kRead, v), FIELD(kWritten, out),
+       FIELD(kWritten, lse), FIELD(kRead, q_starts), FIELD(kRead, kv_lens), FIELD(kRead, kv_starts),
+       FIELD(kRead, block_table), FIELD(kFloat, scale), FIELD(kRead, page_starts),
+       FIELD(kRead, page_ids), FIELD(kRead, last_page_lens), FIELD(kRead, selected_blocks)});
+}
+
 Family append() {
   using Args = kiln_append_args;
   return family<Args, kiln_append_run>(
@@ -132,8 +142,9 @@ Family repack() {
 }  // namespace
 
 const std::vector<Family>& families() {
-  static const std::vector<Family> all = {attention(), mla(), indexer(), top_k(),        append(),
-                                          merge(),     moe(), route(),   grouped_gemm(), repack()};
+  static const std::vector<Family> all = {attention(),      mla(),          indexer(), top_k(),
+                                          sparse_prefill(), append(),       merge(),   moe(),
+                                          route(),          grouped_gemm(), repack()};
   return all;
 }
 

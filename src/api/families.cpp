@@ -61,6 +61,12 @@ kiln_status kiln_top_k_run(const kiln_op* op, const kiln_top_k_args* args, void*
   return api::run("top_k", "kiln_top_k_args", op, args, workspace, workspace_bytes, stream);
 }
 
+kiln_status kiln_sparse_prefill_run(const kiln_op* op, const kiln_sparse_prefill_args* args,
+                                    void* workspace, size_t workspace_bytes, void* stream) {
+  return api::run("sparse_prefill", "kiln_sparse_prefill_args", op, args, workspace,
+                  workspace_bytes, stream);
+}
+
 kiln_status kiln_append_run(const kiln_op* op, const kiln_append_args* args, void* workspace,
                             size_t workspace_bytes, void* stream) {
   return api::run("append", "kiln_append_args", op, args, workspace, workspace_bytes, stream);

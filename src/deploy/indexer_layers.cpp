@@ -4,6 +4,9 @@
 
 #include <optional>
 
+#include "ops/operation.h"
+#include "support/error.h"
+
 namespace kiln {
 namespace {
 
@@ -58,6 +61,23 @@ std::vector<Json> by_block(const ModelConfig& model, const Json& attention,
   return {scores, {{"op", "top_k"}, {"top_k", *top_k}, {"heads", *heads}}};
 }
 
+// It only saves time, so a layer that it cannot serve lacks nothing.
+void add_sparse_prefill(const Json& attention, int top_k, ModelLayers& found) {
+  Json prefill = {{"op", "sparse_prefill"}, {"top_k", top_k}};
+  Json equivalent = {{"op", "attention"}};
+  for (const char* name :
+       {"dtype", "q_heads", "kv_heads", "head_dim", "page_size", "sparse_block"}) {
+    prefill[name] = equivalent[name] = attention.at(name);
+  }
+  try {
+    make_operation(prefill);
+    if (make_operation(equivalent)->descriptor() != make_operation(attention)->descriptor()) return;
+  } catch (const Error&) {
+    return;
+  }
+  found.layers.push_back({.name = "block-sparse prefill", .operations = {prefill}});
+}
+
 }  // namespace
 
 int sparse_block_size(const ModelConfig& model) {
@@ -85,6 +105,7 @@ void add_indexer_layers(const ModelConfig& model, const Json& attention,
     return;
   }
   found.layers.push_back({.name = kName, .operations = operations});
+  if (block > 0) add_sparse_prefill(attention, operations.back().at("top_k"), found);
 }
 
 }  // namespace kiln

@@ -21,6 +21,7 @@ constexpr std::array kFamilies = {Family{"attention", attention::make_operation}
                                   Family{"mla", mla::make_operation},
                                   Family{"indexer", indexer::make_operation},
                                   Family{"top_k", top_k::make_operation},
+                                  Family{"sparse_prefill", sparse_prefill::make_operation},
                                   Family{"append", append::make_operation},
                                   Family{"merge", merge::make_operation},
                                   Family{"moe", moe::make_operation},

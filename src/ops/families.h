@@ -20,6 +20,10 @@ namespace kiln::top_k {
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }
 
+namespace kiln::sparse_prefill {
+std::unique_ptr<Operation> make_operation(const Json& descriptor);
+}
+
 namespace kiln::append {
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }

@@ -11,6 +11,7 @@
 #include "reference/mla_problem.h"
 #include "reference/moe_problem.h"
 #include "reference/route_problem.h"
+#include "reference/sparse_prefill_problem.h"
 #include "reference/top_k_problem.h"
 #include "support/error.h"
 
@@ -94,6 +95,27 @@ constexpr Family kTopK{
     .kernels = [](const Json&) { return reference::top_k_kernels(); },
     .limits =
         [](const Json& workload) { return reference::parse_top_k_workload(workload).limits(); },
+};
+
+constexpr Family kSparsePrefill{
+    .op = "sparse_prefill",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_sparse_prefill_problem(
+              sparse_prefill::parse_descriptor(descriptor),
+              reference::parse_attention_workload(workload), load);
+        },
+    .edge_workloads =
+        [](const Json& descriptor) {
+          return reference::sparse_prefill_edge_workloads(
+              sparse_prefill::parse_descriptor(descriptor));
+        },
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::attention_kernels(
+              sparse_prefill::parse_descriptor(descriptor).attention);
+        },
+    .limits = kAttention.limits,
 };
 
 // For a reference that runs on the host.
@@ -182,8 +204,8 @@ constexpr Family kGroupedGemm{
 
 const Family& family_of(const Json& descriptor) {
   const Json& op = descriptor.at("op");
-  for (const Family* family :
-       {&kAttention, &kMla, &kIndexer, &kTopK, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
+  for (const Family* family : {&kAttention, &kMla, &kIndexer, &kTopK, &kSparsePrefill, &kAppend,
+                               &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
   if (op == "repack") {

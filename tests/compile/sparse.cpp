@@ -42,4 +42,9 @@ TEST_CASE("the indexer compiles without spills on every architecture", "[indexer
   check_best_guesses(std::span(kIndexers).first(3), each_target());
 }
 
+TEST_CASE("the two-phase prefill compiles without spills on every architecture",
+          "[sparse_prefill]") {
+  check_best_guesses(std::span(kSparsePrefills).first(1), each_target());
+}
+
 }  // namespace kiln::test

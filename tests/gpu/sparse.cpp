@@ -88,4 +88,19 @@ TEST_CASE_METHOD(SparseFixture, "sparse attention is right when blocks take whol
     "kv": 700}], "options": {"selected_blocks": 70, "lse": true}})")});
 }
 
+TEST_CASE_METHOD(SparseFixture, "every two-phase prefill candidate is right",
+                 "[sparse_prefill][edges]") {
+  check_edges(kSparsePrefills);
+}
+
+TEST_CASE_METHOD(SparseFixture, "the two-phase prefill keeps to its tensors",
+                 "[sparse_prefill][sanitizer]") {
+  check_edges(std::span(kSparsePrefills).subspan(1, 1), {"no-keys", "graph-padding"});
+}
+
+TEST_CASE_METHOD(SparseFixture, "the order of claims changes no bit", "[sparse_prefill][bits]") {
+  check_same_bits<unsigned short>(kSparsePrefills[0], R"({"batch": [{"q": 600, "kv": 4000}]})",
+                                  &kiln_sparse_prefill_args::out);
+}
+
 }  // namespace kiln::test

@@ -183,4 +183,27 @@ TEST_CASE("each model's indexer is derived from its config", "[indexer][deploy]"
                                                     "sparse_block": 128, "local_blocks": 1})"));
 }
 
+TEST_CASE("the two-phase prefill serves what it can and names the rest", "[sparse_prefill]") {
+  for (const char* descriptor : kSparsePrefills) check_served_everywhere(*make(descriptor));
+  CHECK_REFUSED(make(kSparsePrefills[0], R"({"head_dim": 256})"), unsupported("head_dim"));
+  CHECK_REFUSED(make(kSparsePrefills[0], R"({"sparse_block": 4})"), unsupported("sparse_block"));
+  CHECK_REFUSED(make(kSparsePrefills[0], R"({"top_k": 65})"), unsupported("top_k", "attention"));
+  CHECK(plans(kMiniMax, {}, kSparsePrefills[0]));
+  CHECK_FALSE(plans(kMiniMax, {.kv_dtype = "fp8_e4m3"}, kSparsePrefills[0]));
+}
+
+TEST_CASE_METHOD(Tensors, "the two-phase prefill takes at most top_k blocks", "[sparse_prefill]") {
+  kiln_sparse_prefill_args args{.q = bf16({5, 3, 128}),
+                                .k = bf16({900, 3, 128}),
+                                .v = bf16({900, 3, 128}),
+                                .out = bf16({5, 3, 128}),
+                                .q_starts = make(kInt32, {2}),
+                                .kv_starts = make(kInt32, {2}),
+                                .selected_blocks = make(kInt32, {5, 3, 4})};
+  const auto operation = test::make(kSparsePrefills[2]);
+  check_accepted(*operation, &args);
+  args.selected_blocks = make(kInt32, {5, 3, 5});
+  CHECK_REFUSED(operation->validate(&args, kDevice), invalid("selected_blocks", "top_k, 4"));
+}
+
 }  // namespace kiln::test

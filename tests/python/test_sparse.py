@@ -185,8 +185,9 @@ def test_qwen(phase, device, monkeypatch):
     layer.check(batch, scores, lens, blocks, 4, out)
 
 
+@pytest.mark.parametrize("op", ["attention", "sparse_prefill"])
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
-def test_minimax(phase, device, monkeypatch):
+def test_minimax(op, phase, device, monkeypatch):
     length, top_k = 900, 3
     config = minimax.MiniMaxM3VLTextConfig(
         hidden_size=HIDDEN,
@@ -210,7 +211,8 @@ def test_minimax(phase, device, monkeypatch):
         **batch.arguments,
     )
     blocks = kiln.torch.top_k(scores, lens, k=top_k)
-    out = attend_blocks("attention", layer, batch, blocks, sparse_block=128)
+    fields = {"top_k": top_k} if op == "sparse_prefill" else {}
+    out = attend_blocks(op, layer, batch, blocks, sparse_block=128, **fields)
     layer.check(batch, scores, lens, blocks, 128, out)
 
 

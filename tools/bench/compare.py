@@ -51,7 +51,7 @@ def time_peers(row: Row, with_flex: bool, result: Result) -> None:
     quantised = "fp8" in row.get("kv_dtype", "") or row.get("weights", "bf16") != "bf16"
     if "latent_dim" in row or quantised:
         return  # PyTorch has no kernel for the same task.
-    if row.get("op") in ("indexer", "top_k"):
+    if row.get("op") in ("indexer", "top_k", "sparse_prefill"):
         return  # sparse.py has their peers.
     try:
         for setting in moe_settings(row) if "tokens" in row else attention_settings(row, with_flex):

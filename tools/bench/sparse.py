@@ -121,10 +121,12 @@ def qwen(batch: Batch) -> Layer:
     )
 
 
-def minimax(batch: Batch) -> Layer:
+def minimax(batch: Batch, two_phases: bool) -> Layer:
     q, k = normal(batch.tokens, 4, 128), normal(batch.pages, PAGE_SIZE, 128)
     make = grouped(batch, 64, 4, 128)
     sparse = make("attention", sparse_block=128)
+    if two_phases:
+        sparse = make("sparse_prefill", sparse_block=128, top_k=16)
     return Layer(
         partial(kiln.torch.index_scores, q, k, sparse_block=128, local_blocks=1, **batch.paged),
         partial(kiln.torch.top_k, k=16),
@@ -166,7 +168,8 @@ def layer_rows() -> Rows:
     models: dict[str, Callable[[Batch], Layer]] = {
         "deepseek": deepseek,
         "qwen": qwen,
-        "minimax": minimax,
+        "minimax": partial(minimax, two_phases=False),
+        "minimax-two-phase": partial(minimax, two_phases=True),
     }
     for model, make in models.items():
         for name, sizes in BATCHES.items():

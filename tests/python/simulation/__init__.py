@@ -20,6 +20,7 @@ CONTRACTS = {
     "attention": attention.attend,
     "indexer": sparse.index_scores,
     "top_k": sparse.top_k,
+    "sparse_prefill": sparse.attend_blocks,
     "append": attention.append,
     "merge": attention.merge,
     "moe": moe.moe,

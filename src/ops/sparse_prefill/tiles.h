@@ -1,0 +1,32 @@
+#pragma once
+
+#include <vector>
+
+#include "ops/operation.h"
+#include "ops/sparse_prefill/descriptor.h"
+
+namespace kiln::sparse_prefill {
+
+// Only `wgmma` can change a bit of the result.
+struct Tiles {
+  int wgmma = 0;  // 0: mma.sync, which every GPU has
+  int warpgroups = 0;
+  int blocks_per_sm = 0;
+  int item_choices = 0;     // the most that a block of threads takes at a time
+  int parts_in_flight = 0;  // partial rows that the merge loads together
+};
+
+enum KernelIndex : std::uint8_t { kInvert, kAttend, kMerge };
+
+Config to_config(const Tiles& tiles);
+
+// Throws KILN_INVALID_ARGUMENT if the config is not legal.
+Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target);
+
+// In the order of KernelIndex.
+std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles);
+
+// Best guess first.
+std::vector<Tiles> candidates(const Descriptor& descriptor, const Target& target);
+
+}  // namespace kiln::sparse_prefill
