@@ -94,7 +94,8 @@ KernelSpec kernel_spec(const Descriptor& descriptor, const Tiles& tiles) {
 std::vector<Tiles> candidates(const Descriptor& descriptor, int rows, const Target& target) {
   constexpr std::size_t kMostCandidates = 4;
   std::vector<Tiles> options;
-  const auto add = [&](const Tiles& tiles) {
+  const auto add = [&](Tiles tiles) {
+    if (target.arch != "sm_90a") tiles.vectors = std::min(tiles.vectors, 2);  // more would spill
     if (options.size() < kMostCandidates && flaw_of(descriptor, tiles, target) == nullptr) {
       options.push_back(tiles);
     }
