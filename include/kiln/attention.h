@@ -73,7 +73,8 @@ typedef struct kiln_attention_args {
 } kiln_attention_args;
 
 /* Multi-head latent attention in absorbed form: all heads share one cache row for each token, whose
- * latent part is also the value. The shared names are those of kiln_attention_args. */
+ * first 512 values are also the value: the latent part, and with a latent_dim of 448 the rope part
+ * too. The shared names are those of kiln_attention_args. */
 typedef struct kiln_mla_args {
   size_t size;
   const DLTensor* q_latent; /* [tokens, q_heads, latent_dim] */
@@ -83,9 +84,10 @@ typedef struct kiln_mla_args {
   const DLTensor* kv_rope;
   /* Of an FP8 cache; float32. With "kv_scales": "tensor", one optional value for both parts. With
    * "group", kv_rope has the queries' dtype, and this has the shape of kv_latent with a contiguous
-   * last axis of latent_dim / 128. */
+   * last axis of 4. With a latent_dim of 448 it is E8M0 or uint8 instead, with a last axis of 8:
+   * a scale for each 64 values and an unused byte. Each row of those is aligned to 8 bytes. */
   const DLTensor* kv_scale;
-  const DLTensor* out; /* [tokens, q_heads, latent_dim] */
+  const DLTensor* out; /* [tokens, q_heads, 512] */
   const DLTensor* lse;
   /* Dense attention only. */
   const DLTensor* q_starts;
@@ -95,6 +97,26 @@ typedef struct kiln_mla_args {
    * page * page_size + offset. A slot outside the cache, such as -1, is skipped. */
   const DLTensor* indices;
   float scale; /* of the scores: required, since the cache's width does not imply it */
+  /* A struct may end here, and then the rest is zero. */
+  const DLTensor* sinks;
+  /* With "top_k_lens": int32 [tokens], how many of a query's indices count. The rest cost nothing.
+   */
+  const DLTensor* top_k_lens;
+  /* With "extra_top_k": a second cache under the same softmax, such as DeepSeek-V4's last tokens.
+   * These are as kv_latent, kv_rope, kv_scale and indices, with extra_page_size and extra_top_k for
+   * page_size and top_k. With "kv_scales": "tensor", kv_scale serves both caches. */
+  const DLTensor* extra_latent;
+  const DLTensor* extra_rope;
+  const DLTensor* extra_scale;
+  const DLTensor* extra_indices;
+  /* With "rotate_q" or "unrotate_out": as in kiln_append_args. Angle i turns the rope part's dims
+   * 2i and 2i + 1. */
+  const DLTensor* positions;
+  const DLTensor* cos_sin;
+  /* With an FP8 "out_dtype": E8M0 or uint8 [tokens, q_heads, 16], written. Each 32 values of out
+   * stand for stored * 2^(byte - 127). */
+  const DLTensor* out_scale;
+  float q_norm_eps; /* with "q_norm": required, and added to the mean of the squares */
 } kiln_mla_args;
 
 /* Writes new tokens' keys and values into a cache, rotating and quantising them on the way. */

@@ -56,11 +56,14 @@ Family attention() {
 Family mla() {
   using Args = kiln_mla_args;
   return family<Args, kiln_mla_run>(
-      "mla", 2,
-      {FIELD(kRead, q_latent), FIELD(kRead, q_rope), FIELD(kRead, kv_latent), FIELD(kRead, kv_rope),
-       FIELD(kRead, kv_scale), FIELD(kWritten, out), FIELD(kWritten, lse), FIELD(kRead, q_starts),
-       FIELD(kRead, kv_lens), FIELD(kRead, block_table), FIELD(kRead, indices),
-       FIELD(kFloat, scale)});
+      "mla", 2, {FIELD(kRead, q_latent),    FIELD(kRead, q_rope),      FIELD(kRead, kv_latent),
+                 FIELD(kRead, kv_rope),     FIELD(kRead, kv_scale),    FIELD(kWritten, out),
+                 FIELD(kWritten, lse),      FIELD(kRead, q_starts),    FIELD(kRead, kv_lens),
+                 FIELD(kRead, block_table), FIELD(kRead, indices),     FIELD(kFloat, scale),
+                 FIELD(kRead, sinks),       FIELD(kRead, top_k_lens),  FIELD(kRead, extra_latent),
+                 FIELD(kRead, extra_rope),  FIELD(kRead, extra_scale), FIELD(kRead, extra_indices),
+                 FIELD(kRead, positions),   FIELD(kRead, cos_sin),     FIELD(kWritten, out_scale),
+                 FIELD(kFloat, q_norm_eps)});
 }
 
 Family append() {

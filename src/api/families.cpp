@@ -2,6 +2,7 @@
 #include <kiln/kiln.h>
 
 #include <cstddef>
+#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -48,6 +49,14 @@ kiln_status kiln_attention_run(const kiln_op* op, const kiln_attention_args* arg
 
 kiln_status kiln_mla_run(const kiln_op* op, const kiln_mla_args* args, void* workspace,
                          size_t workspace_bytes, void* stream) {
+  // The struct once ended before `sinks`.
+  constexpr std::size_t kShortBytes = offsetof(kiln_mla_args, sinks);
+  kiln_mla_args whole{};
+  if (args != nullptr && args->size == kShortBytes) {
+    std::memcpy(&whole, args, kShortBytes);
+    whole.size = sizeof whole;
+    args = &whole;
+  }
   return api::run("mla", "kiln_mla_args", op, args, workspace, workspace_bytes, stream);
 }
 

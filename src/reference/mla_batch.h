@@ -13,13 +13,35 @@ namespace kiln::reference {
 // An MLA cache has the pages of attention with one KV head. Flat slots count as one page.
 KvPool mla_pool(const mla::Descriptor& descriptor, const MlaWorkload& workload);
 
+// Flat slots count as one page.
+struct MlaPages {
+  Index count = 0;
+  Index slots = 0;  // in each
+  bool flat = false;
+};
+
+MlaPages mla_pages(const mla::Descriptor& descriptor, const KvPool& pool);
+
+// Of the extra cache, which holds only the keys that some query lists.
+MlaPages mla_extra_pages(const mla::Descriptor& descriptor, const MlaWorkload& workload,
+                         const KvPool& pool);
+
+struct SlotLists {
+  std::vector<int> entries;  // [tokens, stride]
+  Index stride = 0;
+};
+
 struct MlaBatch {
   PlacedBatch placed;
   std::vector<int> key_slots;      // of placed.keys
-  std::vector<int> seen_slots;     // the list that `visible` indexes
+  std::vector<int> seen_slots;     // the list that `visible` indexes; see MlaParams::slots
   std::vector<SlotRange> visible;  // for each token that gets an output
-  std::vector<int> indices;        // sparse only: [tokens, index_stride]
-  Index index_stride = 0;
+  // Sparse only.
+  SlotLists indices;
+  std::vector<int> top_k_lens;
+  SlotLists extra_indices;
+  std::vector<int> extra_slots;      // that hold keys
+  std::vector<int> extra_positions;  // of those keys
 };
 
 MlaBatch place_mla_batch(const mla::Descriptor& descriptor, const MlaWorkload& workload,
@@ -35,7 +57,7 @@ struct MlaCacheLayout {
 };
 
 MlaCacheLayout mla_cache_layout(const mla::Descriptor& descriptor, const MlaWorkload& workload,
-                                const KvPool& pool);
+                                const MlaPages& pages);
 
 Work mla_work(const mla::Descriptor& descriptor, const MlaBatch& batch);
 

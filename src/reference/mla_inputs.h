@@ -2,10 +2,12 @@
 
 #include <kiln/attention.h>
 
+#include <optional>
 #include <random>
 
 #include "reference/host_tensor.h"
-#include "reference/mla_batch.h"
+#include "reference/mla_angles.h"
+#include "reference/mla_cache.h"
 
 namespace kiln::reference {
 
@@ -30,13 +32,11 @@ class MlaInputs {
   void attend(float* out, float* lse, CUstream stream) const;
 
  private:
-  [[nodiscard]] bool exact() const { return workload_.logits != "normal"; }
-  [[nodiscard]] MlaCache cache() const;
-  [[nodiscard]] TensorView view_of_part(const CachePart& part, DLDataType dtype, Index width) const;
-
   void upload_indices(CUstream stream);
   void fill_queries(std::mt19937_64& random, CUstream stream) const;
-  void fill_cache(std::mt19937_64& random, CUstream stream);
+  void fill_caches(std::mt19937_64& random, CUstream stream);
+  void draw_sinks(std::mt19937_64& random, CUstream stream);
+  [[nodiscard]] DeviceBuffer norm_factors(Index tokens, CUstream stream) const;
 
   mla::Descriptor descriptor_;
   MlaWorkload workload_;
@@ -45,11 +45,14 @@ class MlaInputs {
 
   Strided q_latent_layout_;
   Strided q_rope_layout_;
-  MlaCacheLayout cache_layout_;
-  float cache_scale_ = 1;
-  DeviceBuffer q_, cache_;
-  TensorView q_latent_, q_rope_, kv_latent_, kv_rope_, group_scales_;
+  DeviceBuffer q_;
+  TensorView q_latent_, q_rope_;
+  MlaCacheTensors cache_;
+  std::optional<MlaCacheTensors> extra_;
   UploadedTensor kv_scale_, q_starts_, kv_lens_, block_table_, indices_;
+  UploadedTensor sinks_, top_k_lens_, extra_indices_;
+  MlaAngles angles_;
+  std::vector<float> token_angles_;
 
   MlaBatch batch_;
 };

@@ -7,7 +7,7 @@
 
 #include "reference/compare.cuh"
 #include "reference/mla_inputs.h"
-#include "reference/output.h"
+#include "reference/mla_output.h"
 
 namespace kiln::reference {
 namespace {
@@ -17,13 +17,18 @@ using mla::Descriptor;
 struct Tolerance {
   double row;  // relative L2
   double lse;  // absolute
+  float least_rms = 0;
 };
 
 Tolerance tolerance_for(const Descriptor& descriptor, const MlaWorkload& workload) {
   const bool bf16 = descriptor.dtype == ElementType::kBf16;
   Tolerance tolerance{bf16 ? 1e-2 : 2e-3, bf16 ? 4e-3 : 1e-3};
   // Kernels round each scaled FP8 value to 16 bits, which moves the logits.
-  if (descriptor.group_scales) tolerance = {2 * tolerance.row, 5 * tolerance.lse};
+  if (descriptor.group_scales && !descriptor.exponent_scales()) {
+    tolerance = {2 * tolerance.row, 5 * tolerance.lse};
+  }
+  // A sink can shrink a row to fp16's subnormals.
+  if (descriptor.sinks && !bf16) tolerance.least_rms = 0x1p-14F;
   // An fp32 logit near -1e5 is a multiple of 2^-7, which moves its weight by up to 1%.
   if (workload.logits == "negative") tolerance.row += 1.5e-2;
   return tolerance;
@@ -37,10 +42,7 @@ class MlaProblem final : public Problem {
         inputs_(descriptor, workload, load),
         lse_layout_(mla_token_layout(workload.out_layout, workload.limits().max_tokens,
                                      descriptor.q_heads, 1)),
-        out_(mla_token_layout(workload.out_layout, lse_layout_.rows, descriptor.q_heads,
-                              kMlaLatentDim),
-             descriptor.dtype, load),
-        out_view_(mla_token_view(out_.buffer(), descriptor.dtype, out_.layout())) {
+        out_(descriptor, workload, load) {
     if (workload.lse) {
       lse_ = allocate<float>(end_of(lse_layout_) + kVectorLength);
       lse_view_ = TensorView(lse_.data(), current_device(), kFloat32,
@@ -52,7 +54,8 @@ class MlaProblem final : public Problem {
     poison_outputs(stream.handle());
     inputs_.install(workload.requests, random, stream.handle());
     args_ = inputs_.args();
-    args_.out = out_view_.get();
+    args_.out = out_.values();
+    args_.out_scale = out_.scales();
     args_.lse = lse_view_.get();
   }
 
@@ -60,7 +63,7 @@ class MlaProblem final : public Problem {
   [[nodiscard]] Work work() const override { return mla_work(descriptor_, inputs_.batch()); }
 
   void poison_outputs(CUstream stream) override {
-    out_.buffer().fill(kPoisonByte, stream);
+    out_.poison(stream);
     lse_.fill(kPoisonByte, stream);
   }
 
@@ -71,7 +74,8 @@ class MlaProblem final : public Problem {
         out_.verify({.compared_rows = live_tokens(),
                      .writable_rows = live_tokens(),
                      .tolerance = tolerance_.row,
-                     .name_row = [this](Index token, Index head) { return name_row(token, head); }},
+                     .name_row = [this](Index token, Index head) { return name_row(token, head); },
+                     .least_rms = tolerance_.least_rms},
                     stream);
     if (args_.lse != nullptr) verify_lse(stream, verdict);
     return verdict;
@@ -88,7 +92,7 @@ class MlaProblem final : public Problem {
 
   void solve(CUstream stream) {
     const DeviceBuffer lse = allocate<float>(live_tokens() * descriptor_.q_heads);
-    inputs_.attend(data_of<float>(out_.expected()), data_of<float>(lse), stream);
+    inputs_.attend(out_.expected(), data_of<float>(lse), stream);
     expected_lse_ = to_host<float>(lse, stream);
     solved_ = true;
   }
@@ -128,9 +132,8 @@ class MlaProblem final : public Problem {
   MlaInputs inputs_;
 
   Strided lse_layout_;
-  Output out_;
+  MlaOutput out_;
   DeviceBuffer lse_;
-  TensorView out_view_;
   TensorView lse_view_;
   kiln_mla_args args_{};
 
@@ -146,7 +149,8 @@ std::unique_ptr<Problem> make_mla_problem(const Descriptor& descriptor, const Ml
 }
 
 std::vector<KernelSpec> mla_kernels(const Descriptor& descriptor) {
-  std::vector<KernelSpec> specs = Output::kernels(descriptor.dtype);
+  std::vector<KernelSpec> specs = MlaOutput::kernels(descriptor);
+  std::ranges::move(MlaCacheTensors::kernels(descriptor), std::back_inserter(specs));
   std::ranges::move(MlaInputs::kernels(descriptor), std::back_inserter(specs));
   return specs;
 }

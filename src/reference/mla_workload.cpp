@@ -53,10 +53,10 @@ MlaWorkload parse_mla_workload(const Json& workload) {
          R"(an mla workload needs a "batch", as in [{{"count": 8, "q": 1, "kv": 1024}}])");
   }
   const Json options = workload.value("options", Json::object());
-  const Fields fields(
-      options, "mla workload's options",
-      {"q_layout", "out_layout", "kv_layout", "logits", "scales", "lse", "int64_table",
-       "awkward_indices", "far", "padded_tokens", "spare_kv", "scale"});
+  const Fields fields(options, "mla workload's options",
+                      {"q_layout", "out_layout", "kv_layout", "logits", "scales", "lse",
+                       "int64_table", "awkward_indices", "far", "padded_tokens", "spare_kv",
+                       "scale", "narrow_rope", "q_norm_eps"});
   return {.requests = parse_attention_workload({{"batch", *batch}}).requests,
           .q_layout = fields.choice("q_layout", {"separate", "fused", "transposed"}),
           .out_layout = fields.choice("out_layout", {"compact", "strided", "transposed"}),
@@ -69,7 +69,9 @@ MlaWorkload parse_mla_workload(const Json& workload) {
           .far = fields.boolean("far", false),
           .padded_tokens = fields.integer("padded_tokens", kLengths, 0),
           .spare_kv = fields.integer("spare_kv", kLengths, 0),
-          .scale = static_cast<float>(fields.number("scale", 1 / std::sqrt(192.0)))};
+          .scale = static_cast<float>(fields.number("scale", 1 / std::sqrt(192.0))),
+          .narrow_rope = fields.boolean("narrow_rope", false),
+          .q_norm_eps = static_cast<float>(fields.number("q_norm_eps", 1e-6))};
 }
 
 std::vector<Json> mla_edge_workloads(const mla::Descriptor& descriptor) {
@@ -107,6 +109,12 @@ std::vector<Json> mla_edge_workloads(const mla::Descriptor& descriptor) {
   if (descriptor.sparse()) {
     workloads.push_back(named("awkward-indices", {{1, 11, 3000}, {1, 20, 20}, {3, 1, 130}},
                               R"({"awkward_indices": true, "lse": true})"));
+  }
+  if (descriptor.rotates() || descriptor.q_norm) {
+    workloads.push_back(named("narrow-rope-large-eps", ragged,
+                              R"({"narrow_rope": true, "q_norm_eps": 0.5, "lse": true})"));
+    // A block takes more than the 32 tokens whose positions it looks up at once.
+    workloads.push_back(named("many-tokens", {{1, 1, 900}, {1100, 4, 6}}, "{}"));
   }
   return workloads;
 }

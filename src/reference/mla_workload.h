@@ -9,8 +9,8 @@
 namespace kiln::reference {
 
 // A row's "batch": [{"count", "q", "kv"}], and its "options", which are named as the members below.
-// Under sparse attention each query lists a random choice of the keys up to its own. An option that
-// a descriptor has no use for is ignored.
+// Under sparse attention each query lists a random choice of the keys up to its own, and of an
+// extra cache the last ones. An option that a descriptor has no use for is ignored.
 struct MlaWorkload {
   std::vector<Request> requests;
 
@@ -31,6 +31,13 @@ struct MlaWorkload {
   int padded_tokens = 0;  // NaN queries that belong to no request, or that list nothing
   int spare_kv = 0;       // room for a redraw to lengthen a request by this many keys
   float scale = 0;
+  // Positions are int32 with gaps between them, and the table has 16 bits and gaps. Otherwise they
+  // are int64 and float32.
+  bool narrow_rope = false;
+  float q_norm_eps = 0;
+
+  // Then the inputs are whole numbers, whose products are exact.
+  [[nodiscard]] bool exact() const { return logits != "normal"; }
 
   // A sparse run reports the same tokens, but no requests.
   [[nodiscard]] Limits limits() const;

@@ -12,12 +12,6 @@ using namespace kiln::append;
 // Of a row of zeros: readers need a positive scale.
 constexpr float kLeastScale = 0x1p-126f;
 
-KILN_DEVICE i64 index_of(const Indices& indices, u32 token) {
-  const i64 offset = token * indices.stride;
-  return indices.is_int64 ? static_cast<const i64*>(indices.data)[offset]
-                          : static_cast<const int*>(indices.data)[offset];
-}
-
 KILN_DEVICE Element* row_at(const TokenRows& rows, u32 token, u32 head) {
   return rows.data + token * rows.token_stride + head * rows.head_stride;
 }
@@ -39,8 +33,7 @@ KILN_DEVICE void load_row(Chunk* chunks, const Element* row, const Params& param
     chunks[i] = unpack_chunk(Share::has(i) ? *source : uint4{});
   }
   if constexpr (kRotate) {
-    const int position =
-        min(max(index_of(params.positions, token), i64{0}), i64{params.cos_sin.last_position});
+    const int position = position_of(params.positions, params.cos_sin, token);
 #pragma unroll
     for (int i = 0; i < Share::kChunks; ++i) {
       if (Share::column(i) >= kRopeDim) continue;

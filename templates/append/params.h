@@ -1,14 +1,9 @@
 // The append kernel's arguments, shared by host and device. Strides are in elements.
 #pragma once
 
-namespace kiln::append {
+#include "common/rope_table.h"
 
-// One integer for each token.
-struct Indices {
-  const void* data;
-  long long stride;
-  bool is_int64;
-};
+namespace kiln::append {
 
 // [tokens, heads, dim].
 struct TokenRows {
@@ -33,19 +28,12 @@ struct Transfer {
   float host_scale;   // stands in for given scales whose data is null
 };
 
-struct RopeTable {
-  const void* data;
-  long long stride;
-  int last_position;
-  bool is_float32;
-};
-
 struct Params {
   Transfer keys;
   Transfer values;
   TokenRows queries;
-  Indices slots;
-  Indices positions;
+  TokenIndices slots;
+  TokenIndices positions;
   RopeTable cos_sin;
   long long slot_count;
   unsigned tokens;

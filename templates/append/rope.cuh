@@ -2,11 +2,11 @@
 // (2i, 2i + 1) if kRopeInterleaved, else the pair (i, i + kRopeDim / 2).
 #pragma once
 
-#include "append/params.h"
 #include "common/chunk.cuh"
+#include "common/rope_table.cuh"
 
 // Four entries of the table.
-KILN_DEVICE float4 load_quad(const kiln::append::RopeTable& table, i64 offset) {
+KILN_DEVICE float4 load_quad(const kiln::RopeTable& table, i64 offset) {
   if (table.is_float32) {
     return *reinterpret_cast<const float4*>(static_cast<const float*>(table.data) + offset);
   }
@@ -17,7 +17,7 @@ KILN_DEVICE float4 load_quad(const kiln::append::RopeTable& table, i64 offset) {
 }
 
 // The cosine, or the sine, for each element of a chunk.
-KILN_DEVICE Chunk load_factors(const kiln::append::RopeTable& table, i64 offset) {
+KILN_DEVICE Chunk load_factors(const kiln::RopeTable& table, i64 offset) {
   const float4 a = load_quad(table, offset);
   if constexpr (kRopeInterleaved) {
     return {{a.x, a.x, a.y, a.y, a.z, a.z, a.w, a.w}};
@@ -29,7 +29,7 @@ KILN_DEVICE Chunk load_factors(const kiln::append::RopeTable& table, i64 offset)
 
 // `own` is the chunk at `column` of `row`.
 KILN_DEVICE Chunk rotate(const Chunk& own, const Element* row, int column,
-                         const kiln::append::RopeTable& table, int position) {
+                         const kiln::RopeTable& table, int position) {
   constexpr int kAngles = kRopeDim / 2;
   const bool upper_half = column >= kAngles;
   const int angle = kRopeInterleaved ? column / 2 : upper_half ? column - kAngles : column;

@@ -116,6 +116,12 @@ KILN_DEVICE void copy_word_async(u32 address, const void* source, bool valid) {
                : "memory");
 }
 
+KILN_DEVICE void copy_two_words_async(u32 address, const void* source, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(address), "l"(source),
+               "r"(valid ? 8 : 0)
+               : "memory");
+}
+
 KILN_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kGroupsInFlight>
@@ -134,6 +140,10 @@ KILN_DEVICE void store_chunk_if(bool condition, void* target, uint4 chunk) {
       "}" ::"r"(int{condition}),
       "l"(target), "r"(chunk.x), "r"(chunk.y), "r"(chunk.z), "r"(chunk.w)
       : "memory");
+}
+
+KILN_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 KILN_DEVICE void prefetch_to_l2(const void* address) {

@@ -1,6 +1,6 @@
 // Fills a tile in shared memory row by row, with cp.async. Eight neighbouring lanes share a row.
 //
-// A tile is nine swizzled panels of kKeys x 64 elements: the latent part's eight, then the rope
+// A tile is swizzled panels of kKeys x 64 elements: the latent part's seven or eight, then the rope
 // part. FP8 bytes land where their elements will lie, and the lane that copied them widens them.
 #pragma once
 
@@ -11,7 +11,10 @@ constexpr int kRopePanel = kLatentDim / 64;
 constexpr int kPanelBytes = kKeys * 128;
 constexpr int kTileBytes = (kRopePanel + 1) * kPanelBytes;
 constexpr int kRowLanes = 8;
-constexpr int kScaleGroups = kLatentDim / kScaleGroupDim;
+// A row's lanes take 128 FP8 values at a time, and half of them the last 64 of 448.
+constexpr int kScaleGroups = ceil_div(kLatentDim, kScaleGroupDim);
+// Then the scales are E8M0, one for each panel.
+constexpr bool kExponentScales = kGroupScales && kRopeIsValue;
 constexpr bool kFp8 = kKvFormat != kElementFormat;
 
 constexpr bool kKeysReadOnce = !kSparse && kHeads <= kRows;
@@ -22,14 +25,24 @@ struct RowLane {
   int lane;  // among the row's
 };
 
+KILN_DEVICE bool is_extra(int key) { return kExtraKeys > 0 && key < kExtraKeys; }
+
 // A key's page, or in sparse attention its slot.
-KILN_DEVICE int entry_of_key(const Batch& batch, const Segment& segment, int key) {
+KILN_DEVICE int entry_of_key(const Params& params, const Segment& segment, int key) {
+  const Batch& batch = params.batch;
+  if (is_extra(key)) {
+    return key < kExtraTopK ? params.extra.indices[segment.request * params.extra.row_words + key]
+                            : -1;
+  }
   if (key >= segment.kv_len) return -1;
-  const int word = kSparse ? key : u32(key) / kPageKeys * batch.table_entry_words;
+  const int word = kSparse ? key - kExtraKeys : u32(key) / kPageKeys * batch.table_entry_words;
   return batch.table[segment.request * batch.table_row_words + word];
 }
 
-KILN_DEVICE bool in_cache(const Batch& batch, int entry) { return u32(entry) < batch.entry_limit; }
+// `first_key` is that of the entry's step.
+KILN_DEVICE bool in_cache(const Params& params, int entry, int first_key) {
+  return u32(entry) < (is_extra(first_key) ? params.extra.slots : params.batch.entry_limit);
+}
 
 template <int kPanels, bool kReadOnce = false>
 KILN_DEVICE void copy_panels(u32 first_panel, RowLane at, const char* source, bool valid) {
@@ -49,32 +62,48 @@ KILN_DEVICE u32 landing_chunk(u32 tile, RowLane at) {
 
 KILN_DEVICE u32 neighbour_chunk(u32 chunk) { return chunk ^ 16; }
 
-// A key outside the cache becomes zeros: an unused slot may hold NaN, which no mask removes from V.
-KILN_DEVICE void copy_key(const Params& params, u32 tile, RowLane at, int entry, u32 first_key) {
-  const bool valid = in_cache(params.batch, entry);
+KILN_DEVICE bool has_part_of(int group, RowLane at) {
+  return (group + 1) * kScaleGroupDim <= kLatentDim || at.lane < kRowLanes / 2;
+}
+
+template <int kPageSlots>
+KILN_DEVICE void copy_row(const Cache& cache, u32 tile, RowLane at, int entry, u32 first_key,
+                          bool valid) {
   const auto source = [&](const RowTensor& tensor) {
-    return kSparse ? row_at(tensor, u32(entry) / kPageKeys, u32(entry) % kPageKeys)
-                   : row_at(tensor, entry, (first_key + at.row) % kPageKeys);
+    return kSparse ? row_at(tensor, u32(entry) / kPageSlots, u32(entry) % kPageSlots)
+                   : row_at(tensor, entry, (first_key + at.row) % kPageSlots);
   };
   if constexpr (kFp8) {
     const u32 landing = landing_chunk(tile, at);
-    const char* latent = source(params.kv_latent) + at.lane * 16;
+    const char* latent = source(cache.latent) + at.lane * 16;
 #pragma unroll
     for (int group = 0; group < kScaleGroups; ++group) {
+      if (!has_part_of(group, at)) continue;
       copy_chunk_async(landing + 2 * group * kPanelBytes, latent + group * kScaleGroupDim, valid);
     }
-    if constexpr (kGroupScales) {
-      copy_chunk_async(neighbour_chunk(landing), source(params.group_scales), valid);
+    if constexpr (kExponentScales) {
+      copy_two_words_async(neighbour_chunk(landing), source(cache.group_scales), valid);
+    } else if constexpr (kGroupScales) {
+      copy_chunk_async(neighbour_chunk(landing), source(cache.group_scales), valid);
     } else if (at.lane < kRopeDim / 16) {
-      copy_chunk_async(landing + kRopePanel * kPanelBytes, source(params.kv_rope) + at.lane * 16,
+      copy_chunk_async(landing + kRopePanel * kPanelBytes, source(cache.rope) + at.lane * 16,
                        valid);
     }
   } else {
-    copy_panels<kRopePanel, kKeysReadOnce>(tile, at, source(params.kv_latent), valid);
+    copy_panels<kRopePanel, kKeysReadOnce>(tile, at, source(cache.latent), valid);
   }
   if constexpr (!kFp8 || kGroupScales) {
-    copy_panels<1, kKeysReadOnce>(tile + kRopePanel * kPanelBytes, at, source(params.kv_rope),
-                                  valid);
+    copy_panels<1, kKeysReadOnce>(tile + kRopePanel * kPanelBytes, at, source(cache.rope), valid);
+  }
+}
+
+// A key outside the cache becomes zeros: an unused slot may hold NaN, which no mask removes from V.
+KILN_DEVICE void copy_key(const Params& params, u32 tile, RowLane at, int entry, u32 first_key) {
+  const bool valid = in_cache(params, entry, first_key);
+  if (is_extra(first_key)) {
+    copy_row<kExtraPageKeys>(params.extra.cache, tile, at, entry, first_key, valid);
+  } else {
+    copy_row<kPageKeys>(params.cache, tile, at, entry, first_key, valid);
   }
 }
 
@@ -84,10 +113,25 @@ KILN_DEVICE float load_shared_float(u32 address) {
   return value;
 }
 
+// `scales` is where the row's have landed.
+KILN_DEVICE float scale_of_group(u32 scales, int group, RowLane at) {
+  if constexpr (kExponentScales) {
+    u32 exponent;
+    asm volatile("ld.shared.u8 %0, [%1];"
+                 : "=r"(exponent)
+                 : "r"(scales + 2 * group + at.lane / 4)
+                 : "memory");
+    return __uint_as_float(exponent << 23);
+  }
+  return kGroupScales ? load_shared_float(scales + 4 * group) : 1.0f;
+}
+
 // Multiplies by a float32 scale, rounding only the product.
 KILN_DEVICE u32 scale_pair(u32 pair, float scale) {
   if constexpr (!kGroupScales) {
     return pair;
+  } else if constexpr (kIsBf16 && kExponentScales) {
+    return multiply_pairs(pair, pack(scale, scale));
   } else if constexpr (kIsBf16) {
     // Two bf16 terms carry the scale, at two instructions a pair where float32 would take five.
     const u32 high = pack(scale, scale);
@@ -122,7 +166,8 @@ KILN_DEVICE void widen_key(u32 tile, RowLane at) {
   // Group 0 goes last, since it overwrites the scales.
 #pragma unroll
   for (int group = kScaleGroups - 1; group >= 0; --group) {
-    const float scale = kGroupScales ? load_shared_float(neighbour + 4 * group) : 1.0f;
+    if (!has_part_of(group, at)) continue;
+    const float scale = scale_of_group(neighbour, group, at);
     widen_chunk(landing + 2 * group * kPanelBytes, neighbour + 2 * group * kPanelBytes,
                 at.lane >= 4, scale);
   }

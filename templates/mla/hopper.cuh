@@ -16,7 +16,7 @@ constexpr int kScorerRegisters = 184;
 constexpr int kAccumulatorRegisters = 160;
 static_assert(kScorerRegisters + 2 * kAccumulatorRegisters == 3 * 168);
 
-constexpr int kGroupColumns = kLatentDim / 2;
+constexpr int kGroupColumns = kValueDim / 2;
 
 // Under multicast both blocks' loads write the stage, so both are told.
 KILN_DEVICE void release_stage(StageRing& stages) {
@@ -30,7 +30,7 @@ KILN_DEVICE void release_stage(StageRing& stages) {
 
 KILN_DEVICE void multiply_values(Accumulator<kGroupColumns>& out, int stage, int first_column) {
   const Tile tile = tile_of(stage);
-  const Tile probabilities{uniform(tile.row_address(kRopePanel, 0))};
+  const Tile probabilities{uniform(tile.row_address(kProbabilityPanel, 0))};
   const Tile values{uniform(tile.row_address(first_column / kPanelElements, 0))};
   pin<kGroupColumns / 2>(out.sums);
   wgmma_fence();
@@ -68,6 +68,9 @@ KILN_DEVICE void accumulate_segments(const Params& params, int warp) {
       }
       release_stage(stages);
       loader.load_next();
+    }
+    if (kUnrotateOut && first_column > 0) {
+      out.unrotate(shared().queries.angles[number % 2][fresh_lane()]);
     }
     out.finish(params, segment_at(number), shared().totals, first_row, first_column);
     __syncwarp();

@@ -1,13 +1,14 @@
 // The Hopper kernel's shared memory, and the barriers by which its warpgroups pass it round.
 //
 // A segment takes a stage for its queries, then one for each step. A stage is loaded (`full`), read
-// by the scorers (`scored`), and read by the accumulators (`empty`), for whom its rope panel holds
-// the probabilities.
+// by the scorers (`scored`), and read by the accumulators (`empty`), for whom the panel after the
+// values holds the probabilities.
 #pragma once
 
 #include "common/cluster.cuh"
 #include "common/wgmma.cuh"
 #include "mla/gather.cuh"
+#include "mla/rotation.cuh"
 #include "mla/softmax.cuh"
 
 constexpr int kGroupThreads = 128;
@@ -21,17 +22,24 @@ constexpr int kSegmentsAhead = 2;
 // The accumulators may still be writing out the segment before the scorers' own.
 constexpr int kSegmentSlots = kSegmentsAhead + 2;
 
+// It is the rope panel, unless that is among the values.
+constexpr int kProbabilityPanel = kValueDim / 64;
+constexpr int kStageBytes = (kProbabilityPanel + 1) * kPanelBytes;
+
 using Tile = PanelTile<kKeys>;
 using StageRing = Ring<kStages>;
 
-// The 80 dimensions of Q for which the scorers have no registers.
+// The dimensions of Q for which the scorers have no registers.
 struct SpareQueries {
   unsigned char rope[kPanelBytes];
-  unsigned char last_latent[kRows * kMmaDepth * sizeof(Element)];
+  union {
+    unsigned char last_latent[kRows * kMmaDepth * sizeof(Element)];  // of 512
+    Angle angles[2][kAngles];  // beside 448, from the scorers: of even and odd segments
+  };
 };
 
 struct Shared {
-  unsigned char tiles[kStages][kTileBytes];
+  unsigned char tiles[kStages][kStageBytes];
   union {
     ScheduleScratch scratch;  // at the start only
     SpareQueries queries;
@@ -50,7 +58,7 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 KILN_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(dynamic_shared); }
 KILN_DEVICE Tile tile_of(int stage) {
-  return {shared_address(shared().tiles) + stage * kTileBytes};
+  return {shared_address(shared().tiles) + stage * kStageBytes};
 }
 KILN_DEVICE StageRing stage_ring() { return {shared_address(shared().stage_barriers)}; }
 

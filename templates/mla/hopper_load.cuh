@@ -62,7 +62,7 @@ struct Loader {
   KILN_DEVICE void look_up() {
     const int lane = fresh_lane();
     const int row = by_tma() ? lane * kBoxKeys % kKeys : warp * kWarpRows + lane % kWarpRows;
-    entry = entry_of_key(params.batch, segment(), first_key + row);
+    entry = entry_of_key(params, segment(), first_key + row);
   }
 
   // Publishes `listed`, which an arrival after copies does not.
@@ -98,7 +98,7 @@ struct Loader {
                __shfl_sync(kAllLanes, entry, u32(at.row) % kWarpRows), first_key);
     });
     if constexpr (kSparse) {
-      const u32 listed = __ballot_sync(kAllLanes, in_cache(params.batch, entry));
+      const u32 listed = __ballot_sync(kAllLanes, in_cache(params, entry, first_key));
       if (fresh_lane() == 0) {
         reinterpret_cast<unsigned char*>(&shared().listed[stages.stage])[warp] = listed;
       }

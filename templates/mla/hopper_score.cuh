@@ -3,10 +3,16 @@
 #pragma once
 
 #include "mla/hopper_layout.cuh"
+#include "mla/query_norm.cuh"
 
 constexpr int kLatentSteps = kLatentDim / kMmaDepth;
 // ptxas gives wgmma no register below 24 and keeps two more, which leaves 158 for Q and the scores.
-constexpr int kHeldSteps = kLatentSteps - 1;
+constexpr int kMostHeldSteps = 31;
+constexpr int kHeldSteps = kRopeIsValue ? kLatentSteps : kMostHeldSteps;
+// kHandOverStep counts the last kMostHeldSteps products.
+constexpr int kStepsAfterHandOver = kMostHeldSteps - kHandOverStep;
+constexpr int kHeldHandOverStep =
+    kStepsAfterHandOver < kHeldSteps ? kHeldSteps - kStepsAfterHandOver : 0;
 constexpr int kRopeSteps = kRopeDim / kMmaDepth;
 constexpr int kScores = kKeys / 2;
 constexpr int kScorersBarrier = 1;
@@ -46,6 +52,8 @@ struct Scorer {
   float scores[kScores];
   int lane;            // read anew for each phase of the work
   RowSoftmax rows[2];  // lane / 4 of the warp's 16, and 8 below; over this lane's keys only
+  float row_scales[2];
+  AngleReader angle_reader;
 
   KILN_DEVICE void run() {
     const float scale =
@@ -56,14 +64,19 @@ struct Scorer {
       const int steps = await_segment(number);
       if (steps == 0) return;
       lane = fresh_lane();
-      take_queries();
+      row_scales[0] = row_scales[1] = scale;
+      if constexpr (kRopeIsValue) {
+        take_and_prepare_queries();
+      } else {
+        take_queries();
+      }
       rows[0] = rows[1] = {};
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         lane = fresh_lane();
         multiply(step > 0 && lane == 0);
         mask(step);
-        weigh(scale);
+        weigh();
         stages.advance();
       }
       lane = fresh_lane();
@@ -121,6 +134,55 @@ struct Scorer {
     stages.advance();
   }
 
+  // The stage goes back first. The rest runs beside the last segment's last P V, or while the first
+  // keys land.
+  KILN_DEVICE void take_and_prepare_queries() {
+    StoredAngle stored;
+    if constexpr (kRotates) stored = angle_reader.read(params, segment().request, lane);
+    stages.wait_until_full();
+    const u32 chunk = lane_chunk(0);
+    const u32 to_spare_rope = shared_address(shared().queries.rope) - tile_of(stages.stage).address;
+    u32 rope[4 * kRopeSteps];
+#pragma unroll
+    for (int step = 0; step < kHeldSteps; ++step) load_matrices(q + 4 * step, stepped(chunk, step));
+#pragma unroll
+    for (int step = 0; step < kRopeSteps; ++step) {
+      load_matrices(rope + 4 * step, stepped(chunk, kLatentSteps + step));
+    }
+    // No warp's product still reads the spare rope part.
+    named_barrier_sync(kScorersBarrier, kGroupThreads);
+    arrive_if(lane == 0, scored(stages.stage));
+    stages.advance();
+
+    if constexpr (kQNorm) fold_norm_into_scales(rope);
+    if constexpr (kRotates) {
+      const Angle angle = stored.widen(params);
+      if (kUnrotateOut && warp == 0) shared().queries.angles[number % 2][lane] = angle;
+#pragma unroll
+      for (int step = 0; kRotateQ && step < kRopeSteps; ++step) {
+        rotate_queries(rope + 4 * step, step, angle, lane);
+      }
+    }
+#pragma unroll
+    for (int step = 0; step < kRopeSteps; ++step) {
+      store_matrices(stepped(chunk, step) + to_spare_rope, rope + 4 * step);
+    }
+    fence_async_proxy();
+    named_barrier_sync(kScorersBarrier, kGroupThreads);
+  }
+
+  KILN_DEVICE void fold_norm_into_scales(const u32* rope) {
+    SquareSums squares;
+#pragma unroll
+    for (int step = 0; step < kHeldSteps; ++step) squares.add(q + 4 * step);
+#pragma unroll
+    for (int step = 0; step < kRopeSteps; ++step) squares.add(rope + 4 * step);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      row_scales[half] = normed_scale(params, row_scales[half], squares.of_row(half));
+    }
+  }
+
   // `hands_over`: this lane has yet to announce the previous step's probabilities.
   KILN_DEVICE void multiply(bool hands_over) {
     stages.wait_until_full();
@@ -136,11 +198,13 @@ struct Scorer {
       Wgmma<kKeys, false, false>::run(scores, q_rope.along_rows(step),
                                       keys.along_rows(kLatentSteps + step), step > 0);
     }
-    Wgmma<kKeys, false, false>::run(scores, last_latent().descriptor(), keys.along_rows(kHeldSteps),
-                                    true);
+    if constexpr (kHeldSteps < kLatentSteps) {
+      Wgmma<kKeys, false, false>::run(scores, last_latent().descriptor(),
+                                      keys.along_rows(kHeldSteps), true);
+    }
 #pragma unroll
     for (int step = 0; step < kHeldSteps; ++step) {
-      if (step == kHandOverStep) arrive_if(hands_over, last_scored());
+      if (step == kHeldHandOverStep) arrive_if(hands_over, last_scored());
       Wgmma<kKeys, true, false>::run(scores, q + 4 * step, keys.along_rows(step), true);
     }
     wgmma_commit();
@@ -171,8 +235,8 @@ struct Scorer {
     }
   }
 
-  // Leaves the probabilities in the stage's rope panel.
-  KILN_DEVICE void weigh(float scale) {
+  // Leaves the probabilities in the stage.
+  KILN_DEVICE void weigh() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float even = scores[2 * half];
@@ -185,20 +249,21 @@ struct Scorer {
       float top = fmaxf(even, odd);
       top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
       top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
-      const Rescale rescale = rows[half].raise(top, scale);
+      const Rescale rescale = rows[half].raise(top, row_scales[half]);
       if (lane % 4 == 0) shared().rescale[stages.stage][own_row(half)] = rescale;
     }
 
-    // Every warp's product reads the whole panel.
-    named_barrier_sync(kScorersBarrier, kGroupThreads);
-    const u32 chunk = lane_chunk(kRopePanel);
+    // Every warp's product reads the whole rope panel.
+    if constexpr (kProbabilityPanel == kRopePanel)
+      named_barrier_sync(kScorersBarrier, kGroupThreads);
+    const u32 chunk = lane_chunk(kProbabilityPanel);
 #pragma unroll
     for (int step = 0; step < kKeys / kMmaDepth; ++step) {
       u32 pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float first = rows[i % 2].weigh(scores[8 * step + 2 * i], scale);
-        const float second = rows[i % 2].weigh(scores[8 * step + 2 * i + 1], scale);
+        const float first = rows[i % 2].weigh(scores[8 * step + 2 * i], row_scales[i % 2]);
+        const float second = rows[i % 2].weigh(scores[8 * step + 2 * i + 1], row_scales[i % 2]);
         pairs[i] = pack(first, second);
       }
       store_matrices(stepped(chunk, step), pairs);

@@ -3,9 +3,13 @@
 // There is a block for each record. A unit's teams deal its columns out evenly, so a block reads
 // about one part's worth of data however many parts there are.
 #include "common/threads.cuh"
+#include "mla/fp8_output.cuh"
 #include "mla/softmax.cuh"
 
-constexpr int kQuadsPerRow = kLatentDim / 4;
+constexpr int kQuadsPerRow = kValueDim / 4;
+// Quads that stay in one warp: those of a sector of partial sums, or all that share an FP8 scale.
+constexpr int kRunQuads = kFp8Out ? kOutGroupDim / 4 : 2;
+constexpr int kMostLanesLog2 = kFp8Out ? 2 : 5;
 
 // Four neighbouring columns of one row.
 struct Quad {
@@ -17,7 +21,7 @@ struct Quad {
         part == 0 ? unit.leading_partial : unit.pooled_partial + (part - 1) * unit.pooled_stride;
     const float* row = partial_row(params, first + quad / kQuadsPerRow);
     return {reinterpret_cast<const float4*>(row)[quad % kQuadsPerRow],
-            *reinterpret_cast<const RowSoftmax*>(row + kLatentDim)};
+            *reinterpret_cast<const RowSoftmax*>(row + kValueDim)};
   }
 
   KILN_DEVICE void absorb(const Quad& later) {
@@ -33,11 +37,36 @@ struct Quad {
             {other(softmax.maximum), other(softmax.denominator)}};
   }
 
-  KILN_DEVICE void store(const Params& params, const MergeRecord& unit, u32 quad) const {
+  KILN_DEVICE void store(const Params& params, const MergeRecord& unit, u32 quad) {
     const u32 row = unit.first_row + quad / kQuadsPerRow;
-    const float scale = output_scale(params, softmax);
+    const float sink_factor = add_sink(params, row, softmax);
+    const float scale = output_scale(params, softmax, sink_factor);
     reinterpret_cast<uint2*>(query_row(params.out, row))[quad % kQuadsPerRow] = {
         pack(sum.x * scale, sum.y * scale), pack(sum.z * scale, sum.w * scale)};
+    if (quad % kQuadsPerRow == 0) store_lse(params, row, softmax);
+  }
+
+  // For the whole warp, in which neighbouring quads are `lanes` apart.
+  KILN_DEVICE float largest_of_group(int lanes) const {
+    float largest = largest_magnitude(sum);
+#pragma unroll
+    for (int distance = 1; distance < kRunQuads; distance *= 2) {
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance * lanes));
+    }
+    return largest;
+  }
+
+  KILN_DEVICE void store_fp8(const Params& params, const MergeRecord& unit, u32 quad,
+                             float largest) {
+    const u32 row = unit.first_row + quad / kQuadsPerRow;
+    const float sink_factor = add_sink(params, row, softmax);
+    const float scale = output_scale(params, softmax, sink_factor);
+    const u32 exponent = out_exponent(largest, scale);
+    reinterpret_cast<u32*>(query_row(params.out, row))[quad % kQuadsPerRow] =
+        cast_four(sum, out_factor(exponent, scale));
+    if (quad % kRunQuads == 0) {
+      query_row(params.out_scales, row)[quad % kQuadsPerRow / kRunQuads] = exponent;
+    }
     if (quad % kQuadsPerRow == 0) store_lse(params, row, softmax);
   }
 };
@@ -72,7 +101,12 @@ KILN_DEVICE void merge(const Params& params, const MergeRecord& unit, int begin,
         merged[i].absorb(merged[i].from_lane(distance));
       }
       const int quad = own + i * stride;
-      if (first_part == 0 && quad < end) merged[i].store(params, unit, quad);
+      if constexpr (kFp8Out) {
+        const float largest = merged[i].largest_of_group(lanes);
+        if (first_part == 0 && quad < end) merged[i].store_fp8(params, unit, quad, largest);
+      } else {
+        if (first_part == 0 && quad < end) merged[i].store(params, unit, quad);
+      }
     }
   }
 }
@@ -80,12 +114,12 @@ KILN_DEVICE void merge(const Params& params, const MergeRecord& unit, int begin,
 extern "C" __global__ void __launch_bounds__(kThreads, 2)
     mla_merge(const __grid_constant__ Params params) {
   join_kernel_chain();
+  prefetch_sinks(params);
   const MergeRecord unit = params.records[blockIdx.x];
   if (unit.parts == 0) return;
 
-  // An even count keeps a block's reads to whole sectors.
   const int quads = unit.rows * kQuadsPerRow;
-  const int share = 2 * ceil_div<u32>(quads / 2, unit.teams);
+  const int share = kRunQuads * ceil_div<u32>(quads / kRunQuads, unit.teams);
   const int begin = unit.rank * share;
   const int end = min(begin + share, quads);
   if (share > kThreads) {
@@ -94,6 +128,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   }
   // Threads that would idle split a quad's parts among them, unless the order of the folds is set.
   int lanes_log2 = 0;
-  while (!kInOrder && lanes_log2 < 5 && share << (lanes_log2 + 1) <= kThreads) ++lanes_log2;
+  while (!kInOrder && lanes_log2 < kMostLanesLog2 && share << (lanes_log2 + 1) <= kThreads)
+    ++lanes_log2;
   merge<1, 12>(params, unit, begin, end, lanes_log2);
 }

@@ -1,17 +1,21 @@
 // The MLA kernels' arguments and workspace records, shared by host and device.
 #pragma once
 
+#include "common/rope_table.h"
 #include "common/tensor_map.h"
 
 namespace kiln::mla {
 
-constexpr int kLatentDim = 512;
+// The values are a cache row's first: its latent part, and its rope part if they reach that far.
+constexpr int kValueDim = 512;
 constexpr int kRopeDim = 64;
-constexpr int kScaleGroupDim = 128;  // latent values that share one of a row's FP8 scales
+constexpr int kScaleGroupDim = 128;  // latent values that share one of a row's float32 scales
+constexpr int kExponentBytes = 8;    // of a row with an E8M0 scale for each 64 latent values
+constexpr int kOutGroupDim = 32;     // FP8 outputs that share a scale
 
-// A partial row is kLatentDim sums, then a maximum and a denominator for each 64 of them. Those
+// A partial row is kValueDim sums, then a maximum and a denominator for each 64 of them. Those
 // pairs are equal: with one of its own, a warp updates its columns without waiting for another.
-constexpr int kPartialRowFloats = kLatentDim + 2 * kLatentDim / 64;
+constexpr int kPartialRowFloats = kValueDim + 2 * kValueDim / 64;
 
 // Rows by (token, head) or by (page, slot in the page). Strides are in bytes.
 struct RowTensor {
@@ -20,10 +24,24 @@ struct RowTensor {
   long long inner_stride;
 };
 
+struct Cache {
+  RowTensor latent;
+  RowTensor rope;
+  RowTensor group_scales;
+};
+
+// A second cache, and the slots of it that each token lists.
+struct ExtraKeys {
+  Cache cache;
+  const int* indices;
+  long long row_words;
+  unsigned slots;
+};
+
 // In sparse attention each token counts as a request, whose table row lists slots instead of pages.
 struct Batch {
   const int* q_starts;
-  const int* kv_lens;
+  const int* kv_lens;  // in sparse attention, the lengths of the lists
   const int* table;
   long long table_row_words;
   int table_entry_words;  // 2 for int64 page ids, of which the low word is read
@@ -60,9 +78,7 @@ struct Params {
   Grid grid;
   RowTensor q_latent;
   RowTensor q_rope;
-  RowTensor kv_latent;
-  RowTensor kv_rope;
-  RowTensor group_scales;
+  Cache cache;
   RowTensor out;
   RowTensor lse;                 // its data may be null
   const float* device_kv_scale;  // null: host_kv_scale
@@ -71,6 +87,12 @@ struct Params {
   bool evict_first;  // of the cache, from L2
   MergeRecord* records;
   float* partials;
+  ExtraKeys extra;
+  const float* sinks;
+  TokenIndices positions;
+  RopeTable cos_sin;
+  RowTensor out_scales;
+  float q_norm_eps;
 };
 
 }  // namespace kiln::mla

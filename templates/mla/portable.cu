@@ -6,6 +6,7 @@
 #include "common/mma.cuh"
 #include "mla/accumulator.cuh"
 #include "mla/gather.cuh"
+#include "mla/query_norm.cuh"
 
 constexpr int kSlices = 4;  // each is 16 dimensions of every panel
 constexpr int kWarpKeys = kKeys / 2;
@@ -13,7 +14,7 @@ constexpr int kRowTiles = kRows / 16;
 constexpr int kPassKeys = kThreads / kRowLanes;
 constexpr int kPasses = kKeys / kPassKeys;
 constexpr int kPaddedKeys = kKeys + 8;  // spreads rows over the banks
-static_assert(kThreads == 32 * kRopePanel && kKeys % kPassKeys == 0 &&
+static_assert(kThreads == 32 * (kValueDim / 64) && kKeys % kPassKeys == 0 &&
               (kRows == 16 || kRows == 32));
 
 struct Shared {
@@ -51,12 +52,12 @@ struct Loader {
     if (opens) rest = schedule.next(params, false);
     if constexpr (kOnePagePerStep) {
       if (!opens && next_lane < 32) return;
-      entries[0] = entry_of_key(params.batch, rest, rest.first_key + lane_index() * kKeys);
+      entries[0] = entry_of_key(params, rest, rest.first_key + lane_index() * kKeys);
       next_lane = 0;
     } else {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        entries[pass] = entry_of_key(params.batch, rest, rest.first_key + place_in_pass(pass).row);
+        entries[pass] = entry_of_key(params, rest, rest.first_key + place_in_pass(pass).row);
       }
     }
   }
@@ -79,7 +80,7 @@ struct Loader {
         const RowLane at = place_in_pass(pass);
         copy_key(params, tile_address(stage), at, own[pass], first_key);
         if (kSparse && at.lane == 0) {
-          shared().listed[stage][at.row] = in_cache(params.batch, own[pass]);
+          shared().listed[stage][at.row] = in_cache(params, own[pass], first_key);
         }
       }
     }
@@ -94,13 +95,16 @@ struct Attention {
 
   u32 q[kRowTiles][kRopePanel + 1][4];
   RowSoftmax softmax[kRowTiles];  // of row threadIdx.x / 16, over this thread's keys only
+  float row_scales[kRowTiles];    // of the same row
   Accumulator<64> out[kRowTiles];
+  StoredAngle angle;
 
-  KILN_DEVICE void begin() {
+  KILN_DEVICE void begin(AngleReader& angle_reader, float scale) {
     const int first_pair = warp % kSlices * 8 + lane_index() % 4;
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
       out[tile].clear();
+      row_scales[tile] = scale;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = tile * 16 + lane_index() / 4 + 8 * half;
@@ -116,6 +120,41 @@ struct Attention {
           q[tile][panel][half + 2] = row < segment.rows ? pairs[4] : 0;
         }
       }
+    }
+    if constexpr (kRotates) angle = angle_reader.read(params, segment.request, lane_index());
+  }
+
+  // Waits for what begin() loads.
+  KILN_DEVICE void prepare_queries() {
+    const int lane = lane_index();
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+      if (kQNorm && warp < kSlices) {
+        SquareSums squares;
+#pragma unroll
+        for (const auto& pairs : q[tile]) squares.add(pairs);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float sum = squares.of_row(half);
+          if (lane % 4 == 0) square_sum(warp, tile * 16 + lane / 4 + 8 * half) = sum;
+        }
+      }
+      if constexpr (kRotateQ) {
+        rotate_queries(q[tile][kRopePanel], warp % kSlices, angle.widen(params), lane);
+      }
+    }
+  }
+
+  // After a barrier.
+  KILN_DEVICE void fold_norm_into_scales() {
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+      float sum = 0.0f;
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        sum += square_sum(slice, tile * 16 + threadIdx.x / 16);
+      }
+      row_scales[tile] = normed_scale(params, row_scales[tile], sum);
     }
   }
 
@@ -151,11 +190,12 @@ struct Attention {
   }
 
   // Sixteen lanes share a row, each with a pair of every 32 keys.
-  KILN_DEVICE void weigh(int stage, int step, float scale) {
+  KILN_DEVICE void weigh(int stage, int step) {
     const int lane_key = threadIdx.x % 16 * 2;
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
       const int row = tile * 16 + threadIdx.x / 16;
+      const float scale = row_scales[tile];
       float2 scores[kKeys / 32];
       float top = minus_infinity();
 #pragma unroll
@@ -214,6 +254,7 @@ struct Attention {
         total.denominator += __shfl_xor_sync(kAllLanes, total.denominator, distance);
       }
       if (threadIdx.x % 16 == 0) shared().totals[tile * 16 + threadIdx.x / 16] = total;
+      if (kUnrotateOut && warp == kRopePanel) out[tile].unrotate(angle.widen(params));
     }
     __syncthreads();
     // NVRTC would not unroll a loop here, and would move the sums to local memory.
@@ -224,6 +265,11 @@ struct Attention {
   }
 
  private:
+  // In the padding of the slice's scores.
+  static KILN_DEVICE float& square_sum(int slice, int row) {
+    return shared().scores[slice][row][kKeys];
+  }
+
   KILN_DEVICE float2 masked_scores(int stage, int step, int row, int key) const {
     float2 sum = {0.0f, 0.0f};
 #pragma unroll
@@ -250,15 +296,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   loader.look_up(params);
 
   const int warp = warp_index();
+  AngleReader angle_reader;
   int stage = 0;
   for (int unloaded = kStages - 1;; unloaded = 0) {
     const Segment segment = schedule.next(params, threadIdx.x == 0);
     if (segment.steps == 0) return;
     Attention attention{params, segment, warp};
-    attention.begin();
+    attention.begin(angle_reader, scale);
     // The first queries go out ahead of the first keys.
 #pragma unroll 1
     for (int each = 0; each < unloaded; ++each) loader.load_step(params, each);
+    attention.prepare_queries();
 #pragma unroll 1
     for (int step = 0; step < segment.steps; ++step) {
       wait_for_copies<kStages - 2>();
@@ -272,7 +320,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       loader.load_step(params, stage == 0 ? kStages - 1 : stage - 1);
       attention.score(stage);
       __syncthreads();
-      attention.weigh(stage, step, scale);
+      if (kQNorm && step == 0) attention.fold_norm_into_scales();
+      attention.weigh(stage, step);
       __syncthreads();
       attention.accumulate(stage);
       stage = stage + 1 == kStages ? 0 : stage + 1;

@@ -6,6 +6,8 @@
 
 using namespace kiln::mla;
 
+constexpr bool kRopeIsValue = kLatentDim < kValueDim;
+
 // lane_index(), read anew. The compiler would hoist all that derives from that one out of the
 // loops, into registers that the Hopper kernel does not have.
 KILN_DEVICE int fresh_lane() {

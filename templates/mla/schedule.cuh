@@ -10,9 +10,12 @@
 
 #include "common/memory.cuh"
 #include "common/threads.cuh"
-#include "mla/rows.cuh"
+#include "mla/rotation.cuh"
+#include "mla/softmax.cuh"
 
 constexpr bool kSparse = kTopK > 0;
+// A token's extra keys come first, padded so that no step has keys of both caches.
+constexpr int kExtraKeys = ceil_div(kExtraTopK, kKeys) * kKeys;
 constexpr bool kInvariant = kPieceKeys > 0;
 constexpr u32 kPieceSteps = kInvariant ? kPieceKeys / kKeys : 1;
 static_assert(kPieceKeys % kKeys == 0 && kPoolRows >= kRows);
@@ -51,8 +54,10 @@ struct Request {
 
   static KILN_DEVICE Request load(const Params& params, int index) {
     const Batch& batch = params.batch;
-    Request request{index, index, index + 1, kTopK};
-    if constexpr (!kSparse) {
+    Request request{index, index, index + 1, kExtraKeys + kTopK};
+    if constexpr (kTopKLens) {
+      request.kv_len = kExtraKeys + clamp(batch.kv_lens[index], 0, kTopK);
+    } else if constexpr (!kSparse) {
       request.q_begin = clamp(batch.q_starts[index], 0, batch.tokens);
       request.q_end = clamp(batch.q_starts[index + 1], request.q_begin, batch.tokens);
       request.kv_len = clamp(batch.kv_lens[index], 0, batch.kv_capacity);
@@ -174,22 +179,32 @@ struct ScheduleScratch {
 
 // Which entries a block needs depends on the lengths. Fetching the table's start alongside them
 // takes one trip to DRAM off a small batch's critical path.
-KILN_DEVICE void prefetch_table(const Batch& batch) {
+KILN_DEVICE void prefetch_table(const int* table, int rows, i64 row_words, int entries,
+                                int entry_words) {
   constexpr int kLinesPerBlock = 4;
-  const int entries = kSparse ? kTopK : batch.kv_capacity / kPageKeys;
-  const i64 words =
-      (batch.requests - 1) * batch.table_row_words + i64{entries} * batch.table_entry_words;
+  const i64 words = (rows - 1) * row_words + i64{entries} * entry_words;
   const i64 word = (threadIdx.x * gridDim.x + blockIdx.x) * 32;
-  if (threadIdx.x < kLinesPerBlock && entries > 0 && word < words) {
-    prefetch_to_l2(batch.table + word);
+  if (threadIdx.x < kLinesPerBlock && entries > 0 && word < words) prefetch_to_l2(table + word);
+}
+
+KILN_DEVICE void prefetch_tables(const Params& params) {
+  const Batch& batch = params.batch;
+  prefetch_table(batch.table, batch.requests, batch.table_row_words,
+                 kSparse ? kTopK : batch.kv_capacity / kPageKeys, batch.table_entry_words);
+  prefetch_table(params.extra.indices, batch.tokens, params.extra.row_words, kExtraTopK, 1);
+  if constexpr (kRotates) {
+    const int words = params.positions.is_int64 ? 2 : 1;
+    prefetch_table(static_cast<const int*>(params.positions.data), batch.tokens,
+                   params.positions.stride * words, 1, words);
   }
+  prefetch_sinks(params);
 }
 
 // For the whole block, whose thread 0 must be the one that records. Both arguments are in shared
 // memory.
 KILN_DEVICE void start_schedule(const Params& params, Schedule& schedule,
                                 ScheduleScratch& scratch) {
-  prefetch_table(params.batch);
+  prefetch_tables(params);
   if (threadIdx.x == 0) {
     params.records[2 * blockIdx.x].parts = params.records[2 * blockIdx.x + 1].parts = 0;
     schedule.unit_begin = schedule.length = 0;

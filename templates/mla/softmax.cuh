@@ -4,6 +4,7 @@
 #pragma once
 
 #include "attention/softmax.cuh"
+#include "common/memory.cuh"
 #include "mla/rows.cuh"
 
 // A factor for a row's earlier sums. Maxima are whole numbers, so it is a power of two, or 0.
@@ -52,8 +53,22 @@ struct Fold {
   }
 };
 
-KILN_DEVICE float output_scale(const Params& params, RowSoftmax softmax) {
-  return __fmul_rn(normalizer(softmax.denominator), cache_scale(params));
+// They are read last of all, when nothing would hide a miss.
+KILN_DEVICE void prefetch_sinks(const Params& params) {
+  if (kSinks && threadIdx.x < kHeads) prefetch_to_l1(params.sinks + threadIdx.x);
+}
+
+// For a row that has seen all its keys. Returns the factor that this puts on its sums.
+KILN_DEVICE float add_sink(const Params& params, u32 row, RowSoftmax& softmax) {
+  if constexpr (!kSinks) return 1.0f;
+  const Fold fold(softmax, {__fmul_rn(params.sinks[row % kHeads], kLog2E), 1.0f});
+  softmax = fold.joined;
+  return fold.earlier_weight;
+}
+
+KILN_DEVICE float output_scale(const Params& params, RowSoftmax softmax, float sink_factor) {
+  const float scale = __fmul_rn(normalizer(softmax.denominator), cache_scale(params));
+  return kSinks ? __fmul_rn(scale, sink_factor) : scale;
 }
 
 KILN_DEVICE void store_lse(const Params& params, u32 row, RowSoftmax softmax) {

@@ -14,6 +14,17 @@ namespace {
 
 using Descriptors = std::initializer_list<const char*>;
 
+constexpr const char* kAllEnds = R"({"q_heads": 64, "latent_dim": 448, "top_k": 512,
+    "extra_top_k": 128, "sinks": true, "q_norm": true, "rotate_q": true, "unrotate_out": true,
+    "out_dtype": "fp8_e4m3"})";
+constexpr const char* kInvariantEnds = R"({"q_heads": 24, "latent_dim": 448, "top_k": 4000,
+    "top_k_lens": true, "extra_top_k": 128, "sinks": true, "q_norm": true, "rotate_q": true,
+    "unrotate_out": true, "out_dtype": "fp8_e4m3", "batch_invariant": true})";
+constexpr const char* kEndsWithFp8Cache = R"({"q_heads": 128, "latent_dim": 448, "top_k": 1024,
+    "top_k_lens": true, "page_size": 2, "extra_top_k": 100, "extra_page_size": 64, "sinks": true,
+    "kv_dtype": "fp8_e4m3", "kv_scales": "group", "q_norm": true, "rotate_q": true,
+    "unrotate_out": true, "out_dtype": "fp8_e4m3"})";
+
 // Rows `begin` to `end` of a tensor's first axis.
 TensorView slice(const DLTensor* tensor, std::int64_t begin, std::int64_t end) {
   if (tensor == nullptr) return {};
@@ -71,9 +82,10 @@ struct MlaFixture : GpuFixture {
                  int kv_len) const {
     kiln_mla_args args = job.args<kiln_mla_args>();
     std::vector<TensorView> views;
-    views.reserve(6);
+    views.reserve(10);
     for (const DLTensor** tensor :
-         {&args.q_latent, &args.q_rope, &args.out, &args.lse, &args.indices}) {
+         {&args.q_latent, &args.q_rope, &args.out, &args.lse, &args.indices, &args.top_k_lens,
+          &args.extra_indices, &args.positions, &args.out_scale}) {
       *tensor = views.emplace_back(slice(*tensor, begin, end)).get();
     }
     reference::UploadedTensor q_starts;
@@ -89,13 +101,16 @@ struct MlaFixture : GpuFixture {
     reference::synchronize(stream());
   }
 
-  // Of the output, then of the LSE.
-  [[nodiscard]] std::vector<std::uint16_t> bits(const Job& job) const {
+  // Of the output, its scales and the LSE.
+  [[nodiscard]] std::vector<std::uint32_t> bits(const Job& job) const {
     const auto& args = job.args<kiln_mla_args>();
-    std::vector<std::uint16_t> all = download<std::uint16_t>(*args.out);
-    for (const std::uint32_t word : download<std::uint32_t>(*args.lse)) {
-      all.insert(all.end(),
-                 {static_cast<std::uint16_t>(word), static_cast<std::uint16_t>(word >> 16)});
+    std::vector<std::uint32_t> all = download<std::uint32_t>(*args.lse);
+    const auto append = [&](const auto& more) { all.insert(all.end(), more.begin(), more.end()); };
+    if (args.out_scale == nullptr) {
+      append(download<std::uint16_t>(*args.out));
+    } else {
+      append(download<std::uint8_t>(*args.out));
+      append(download<std::uint8_t>(*args.out_scale));
     }
     return all;
   }
@@ -126,9 +141,39 @@ TEST_CASE_METHOD(MlaFixture, "MLA is right with both forms of FP8 cache", "[mla]
            "kv_scales": "group"})"});
 }
 
+TEST_CASE_METHOD(MlaFixture, "every MLA candidate is right with all its ends", "[mla][ends]") {
+  check_edges({mla(kAllEnds, Coverage::kEveryCandidate)});
+}
+
+TEST_CASE_METHOD(MlaFixture, "each of MLA's ends is right alone", "[mla][ends]") {
+  check_both_kernels(
+      {R"({"q_heads": 16, "latent_dim": 448, "top_k": 300})",
+       R"({"q_heads": 20, "latent_dim": 448, "top_k": 200, "q_norm": true, "dtype": "fp16"})",
+       R"({"q_heads": 8, "latent_dim": 448, "top_k": 70, "rotate_q": true, "page_size": 16})",
+       R"({"q_heads": 72, "latent_dim": 448, "top_k": 130, "unrotate_out": true})",
+       R"({"q_heads": 3, "out_dtype": "fp8_e4m3"})"});
+}
+
+TEST_CASE_METHOD(MlaFixture, "MLA's sinks, list lengths and extra keys serve a latent of 512",
+                 "[mla][ends]") {
+  check_both_kernels({R"({"q_heads": 20, "sinks": true, "dtype": "fp16"})",
+                      R"({"q_heads": 16, "top_k": 300, "top_k_lens": true, "sinks": true})",
+                      R"({"q_heads": 8, "top_k": 100, "page_size": 16, "extra_top_k": 40,
+                          "extra_page_size": 0, "kv_dtype": "fp8_e4m3", "kv_scales": "group"})"});
+}
+
+TEST_CASE_METHOD(MlaFixture, "MLA's ends are right with both forms of FP8 cache", "[mla][ends]") {
+  check_both_kernels(
+      {kEndsWithFp8Cache,
+       R"({"q_heads": 16, "latent_dim": 448, "top_k": 100, "kv_dtype": "fp8_e4m3", "dtype": "fp16",
+           "kv_scales": "group", "rotate_q": true, "unrotate_out": true, "out_dtype": "fp8_e4m3"})",
+       R"({"q_heads": 32, "latent_dim": 448, "top_k": 77, "extra_top_k": 128, "sinks": true,
+           "kv_dtype": "fp8_e4m3", "q_norm": true, "out_dtype": "fp8_e4m3"})"});
+}
+
 TEST_CASE_METHOD(MlaFixture, "MLA follows lengths and indices that change between runs", "[mla]") {
   const Subject subject =
-      both_kernels(GENERATE(R"({"q_heads": 16})", R"({"q_heads": 128, "top_k": 2048})"));
+      both_kernels(GENERATE(R"({"q_heads": 16})", R"({"q_heads": 128, "top_k": 2048})", kAllEnds));
   compile({subject});
   const Job shared = job(*subject.operation, Json::parse(R"({"batch": [{"count": 20, "q": 2,
       "kv": 300}], "options": {"spare_kv": 20000, "lse": true}})"));
@@ -153,9 +198,9 @@ TEST_CASE_METHOD(MlaFixture, "MLA reaches keys past byte 2^32", "[mla]") {
 
 TEST_CASE_METHOD(MlaFixture, "an invariant MLA token has the same bits in any batch or chunk",
                  "[mla][invariance]") {
-  const char* fields = GENERATE(R"({"q_heads": 16, "batch_invariant": true})",
-                                R"({"q_heads": 128, "batch_invariant": true})",
-                                R"({"q_heads": 64, "top_k": 5000, "batch_invariant": true})");
+  const char* fields = GENERATE(
+      R"({"q_heads": 16, "batch_invariant": true})", R"({"q_heads": 128, "batch_invariant": true})",
+      R"({"q_heads": 64, "top_k": 5000, "batch_invariant": true})", kInvariantEnds);
   INFO(fields);
   const Subject subject = mla(fields, Coverage::kEveryCandidate);
   compile({subject});
@@ -167,7 +212,7 @@ TEST_CASE_METHOD(MlaFixture, "an invariant MLA token has the same bits in any ba
   const LoadedOperation best_guess = load(subject, subject.configs.front());
   shared.enqueue(best_guess, {stream()});
   check_output(shared);
-  const std::vector<std::uint16_t> together = bits(shared);
+  const std::vector<std::uint32_t> together = bits(shared);
 
   int chunk = 1;
   for (const Config& config : subject.configs) {
@@ -195,7 +240,8 @@ TEST_CASE_METHOD(MlaFixture, "an invariant MLA token has the same bits in any ba
 TEST_CASE_METHOD(MlaFixture, "each MLA kernel keeps to its tensors", "[mla][sanitizer]") {
   check_both_kernels(
       {R"({"q_heads": 20, "page_size": 16})",
-       R"({"q_heads": 8, "top_k": 100, "kv_dtype": "fp8_e4m3", "kv_scales": "group"})"},
+       R"({"q_heads": 8, "top_k": 100, "kv_dtype": "fp8_e4m3", "kv_scales": "group"})",
+       kEndsWithFp8Cache},
       {"one-decode", "no-keys", "graph-padding", "head-major"});
 }
 

@@ -156,7 +156,7 @@ TEST_CASE("sparse MLA workloads list just the keys that the reference attends", 
     const std::set<int> filled(batch.key_slots.begin(), batch.key_slots.end());
     int wrong_tokens = 0;
     for (std::int64_t token = 0; token < std::ssize(batch.visible); ++token) {
-      const auto first = batch.indices.begin() + token * batch.index_stride;
+      const auto first = batch.indices.entries.begin() + token * batch.indices.stride;
       std::multiset<int> listed(first, first + descriptor.top_k);
       std::erase_if(listed, [&](int slot) {
         return slot < 0 || slot >= pool.pages() * pool.slots_per_page();
@@ -174,26 +174,26 @@ TEST_CASE("sparse MLA workloads list just the keys that the reference attends", 
 TEST_CASE("the MLA reference gives a worked example's answer", "[mla]") {
   using namespace reference;
   // Two keys, whose scores are 0 and 2 x 3 + 1 x 4, under a scale of ln(3) / 10.
-  constexpr Index kRow = kMlaLatentDim + kMlaRopeDim;
+  constexpr Index kRow = kMlaValueDim + kMlaRopeDim;
   alignas(16) std::array<Bits, kRow> q{};
   alignas(16) std::array<Bits, 2 * kRow> cache{};
   q[0] = narrow<true>(2);
-  q[kMlaLatentDim] = narrow<true>(1);
+  q[kMlaValueDim] = narrow<true>(1);
   cache[1] = narrow<true>(8);
   cache[kRow] = narrow<true>(3);
-  cache[kRow + kMlaLatentDim] = narrow<true>(4);
+  cache[kRow + kMlaValueDim] = narrow<true>(4);
 
   const std::array<int, 2> slots = {1, 0};
   const SlotRange visible{0, 2};
   std::array<float, 2> scores{};
-  std::array<float, kMlaLatentDim> out{};
+  std::array<float, kMlaValueDim> out{};
   float lse = 0;
   const MlaParams params{.q = q.data(),
                          .q_latent = {.rows = 1},
-                         .q_rope = {.rows = 1, .first = kMlaLatentDim},
+                         .q_rope = {.rows = 1, .first = kMlaValueDim},
                          .cache = {.data = reinterpret_cast<Byte*>(cache.data()),
                                    .latent = {.page_stride = 2 * kRow},
-                                   .rope = {.first = 2 * kMlaLatentDim, .page_stride = 2 * kRow}},
+                                   .rope = {.first = 2 * kMlaValueDim, .page_stride = 2 * kRow}},
                          .slots = slots.data(),
                          .visible = &visible,
                          .most_keys = 2,

@@ -1,6 +1,7 @@
 #include "ops/append/arguments.h"
 
 #include "descriptor/tensor_check.h"
+#include "ops/rope_table.h"
 #include "ops/row_kernel.h"
 #include "support/error.h"
 
@@ -60,20 +61,12 @@ void check_rope(const Descriptor& descriptor, const kiln_append_args& args, int 
     check_absent(args.q, "q", kReason);
     return;
   }
-  const DLDataType dtype = dtype_of(descriptor.dtype);
-  check_tensor(args.positions, device, {"positions", {kInt32, kInt64}, {tokens}});
-  check_tensor(args.cos_sin, device,
-               {"cos_sin",
-                {kFloat32, dtype},
-                {{"max_positions"}, {"rope_dim", descriptor.rope_dim}},
-                Layout::kVectorRows});
-  if (args.cos_sin->shape[0] == 0) {
-    fail(KILN_INVALID_ARGUMENT, "cos_sin has no rows; pass one for each position");
-  }
+  check_rope_table(args.positions, args.cos_sin, device, tokens, descriptor.rope_dim,
+                   descriptor.dtype);
   if (args.q == nullptr) return;
   check_tensor(args.q, device,
                {"q",
-                {dtype},
+                {dtype_of(descriptor.dtype)},
                 {tokens, {"q_heads"}, {"head_dim", descriptor.head_dim}},
                 Layout::kVectorRows,
                 Access::kWrite});

@@ -6,25 +6,15 @@
 
 #include "append/params.h"
 #include "descriptor/tensor.h"
+#include "ops/rope_table.h"
 #include "ops/row_kernel.h"
 
 namespace kiln::append {
 namespace {
 
-Indices indices(const DLTensor* tensor) {
-  if (tensor == nullptr) return {};
-  return {address_of(*tensor), stride_of(*tensor, 0), tensor->dtype.bits == 64};
-}
-
 TokenRows token_rows(const DLTensor* tensor) {
   if (tensor == nullptr) return {};
   return {address_of<unsigned short>(*tensor), stride_of(*tensor, 0), stride_of(*tensor, 1)};
-}
-
-RopeTable rope_table(const DLTensor* tensor) {
-  if (tensor == nullptr) return {};
-  return {address_of(*tensor), stride_of(*tensor, 0), static_cast<int>(tensor->shape[0] - 1),
-          tensor->dtype.bits == 32};
 }
 
 class AppendLauncher final : public Launcher {
@@ -44,8 +34,8 @@ class AppendLauncher final : public Launcher {
     Params params{.keys = transfer(*args.k, *args.k_cache, args.k_scale),
                   .values = transfer(*args.v, *args.v_cache, args.v_scale),
                   .queries = token_rows(args.q),
-                  .slots = indices(args.slots),
-                  .positions = indices(args.positions),
+                  .slots = token_indices(args.slots),
+                  .positions = token_indices(args.positions),
                   .cos_sin = rope_table(args.cos_sin),
                   .slot_count = args.k_cache->shape[0] * std::max(descriptor_.page_size, 1),
                   .tokens = static_cast<unsigned>(tokens),

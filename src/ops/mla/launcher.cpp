@@ -10,6 +10,7 @@
 #include "driver/tensor_map.h"
 #include "mla/params.h"
 #include "ops/resources.h"
+#include "ops/rope_table.h"
 
 namespace kiln::mla {
 namespace {
@@ -34,6 +35,15 @@ RowTensor row_tensor(const DLTensor* tensor, bool has_inner_axis = true) {
           has_inner_axis ? stride_of(*tensor, 1) * element_bytes : 0};
 }
 
+template <typename T>
+const T* optional_address(const DLTensor* tensor) {
+  return tensor == nullptr ? nullptr : address_of<const T>(*tensor);
+}
+
+unsigned slot_count(const DLTensor& cache, int page_size) {
+  return static_cast<unsigned>(std::min(cache.shape[0] * std::max(page_size, 1), kMaxExtent + 1));
+}
+
 // Leaves room for the kernels to add a tile's length to any key.
 int capped(std::int64_t count) {
   return static_cast<int>(std::min<std::int64_t>(count, 0x7ff00000));
@@ -56,7 +66,6 @@ class MlaLauncher final : public Launcher {
     const Workspace workspace = carve(base, descriptor_, sm_count_);
     const int rows = likely_rows(batch);
     const Grid grid = grid_for(rows);
-    const bool paged = descriptor_.page_size > 0;
     const bool tma = tiles_.wgmma != 0 && box_keys(descriptor_) > 0 && batch.kv_capacity > 0;
     const bool read_once = std::int64_t{batch.tokens} * descriptor_.q_heads <=
                            std::int64_t{batch.requests} * grid.team_blocks * tiles_.rows();
@@ -66,9 +75,7 @@ class MlaLauncher final : public Launcher {
                   .grid = grid,
                   .q_latent = row_tensor(args.q_latent),
                   .q_rope = row_tensor(args.q_rope),
-                  .kv_latent = row_tensor(args.kv_latent, paged),
-                  .kv_rope = row_tensor(args.kv_rope, paged),
-                  .group_scales = {},
+                  .cache = cache(args.kv_latent, args.kv_rope, args.kv_scale),
                   .out = row_tensor(args.out),
                   .lse = row_tensor(args.lse),
                   .device_kv_scale = nullptr,
@@ -76,13 +83,18 @@ class MlaLauncher final : public Launcher {
                   .scale_log2 = static_cast<float>(args.scale * std::numbers::log2e),
                   .evict_first = tiles_.evict_first != 0 && read_once,
                   .records = workspace.records,
-                  .partials = workspace.partials};
-    if (descriptor_.group_scales) {
-      params.group_scales = row_tensor(args.kv_scale, paged);
-    } else if (args.kv_scale != nullptr && is_on_cpu(*args.kv_scale)) {
-      params.host_kv_scale = *address_of<const float>(*args.kv_scale);
-    } else if (args.kv_scale != nullptr) {
-      params.device_kv_scale = address_of<const float>(*args.kv_scale);
+                  .partials = workspace.partials,
+                  .extra = extra_keys(args),
+                  .sinks = optional_address<float>(args.sinks),
+                  .positions = token_indices(args.positions),
+                  .cos_sin = rope_table(args.cos_sin),
+                  .out_scales = row_tensor(args.out_scale),
+                  .q_norm_eps = args.q_norm_eps};
+    const DLTensor* scale = descriptor_.group_scales ? nullptr : args.kv_scale;
+    if (scale != nullptr && is_on_cpu(*scale)) {
+      params.host_kv_scale = *address_of<const float>(*scale);
+    } else {
+      params.device_kv_scale = optional_address<float>(scale);
     }
 
     const int blocks = grid.teams * grid.team_blocks;
@@ -91,6 +103,21 @@ class MlaLauncher final : public Launcher {
   }
 
  private:
+  [[nodiscard]] Cache cache(const DLTensor* latent, const DLTensor* rope,
+                            const DLTensor* scales) const {
+    const bool paged = latent->ndim == 3;
+    return {row_tensor(latent, paged), row_tensor(rope, paged),
+            row_tensor(descriptor_.group_scales ? scales : nullptr, paged)};
+  }
+
+  [[nodiscard]] ExtraKeys extra_keys(const kiln_mla_args& args) const {
+    if (descriptor_.extra_top_k == 0) return {};
+    return {.cache = cache(args.extra_latent, args.extra_rope, args.extra_scale),
+            .indices = address_of<const int>(*args.extra_indices),
+            .row_words = stride_of(*args.extra_indices, 0),
+            .slots = slot_count(*args.extra_latent, descriptor_.extra_page_size)};
+  }
+
   [[nodiscard]] Batch dense_batch(const kiln_mla_args& args) const {
     const DLTensor& table = *args.block_table;
     const int entry_words = table.dtype.bits / 32;
@@ -107,14 +134,13 @@ class MlaLauncher final : public Launcher {
   }
 
   [[nodiscard]] Batch sparse_batch(const kiln_mla_args& args) const {
-    const std::int64_t slots = args.kv_latent->shape[0] * std::max(descriptor_.page_size, 1);
     const auto tokens = static_cast<int>(args.out->shape[0]);
     return {.q_starts = nullptr,
-            .kv_lens = nullptr,
+            .kv_lens = optional_address<int>(args.top_k_lens),
             .table = address_of<const int>(*args.indices),
             .table_row_words = stride_of(*args.indices, 0),
             .table_entry_words = 1,
-            .entry_limit = static_cast<unsigned>(std::min(slots, kMaxExtent + 1)),
+            .entry_limit = slot_count(*args.kv_latent, descriptor_.page_size),
             .requests = tokens,
             .tokens = tokens,
             .kv_capacity = descriptor_.top_k};

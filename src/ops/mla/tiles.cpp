@@ -23,21 +23,23 @@ constexpr std::array<TileField<Tiles>, 8> kFields = {{
 
 }};
 
-constexpr int kKeyBytes = (kLatentDim + kRopeDim) * kElementBytes;
+// Of a stage, for each key: its values, then its rope part or its probabilities.
+constexpr int kHopperKeyBytes = (kValueDim + kRopeDim) * kElementBytes;
 constexpr int kHopperStages = 3;
 constexpr int kInvariantPortableKeys = 32;
 
 // Room for barriers, row statistics and the schedule. The templates assert that their layouts fit.
 constexpr int kBookkeepingBytes = 1024;
 
-int shared_bytes(const Tiles& tiles) {
+int shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
   if (tiles.wgmma != 0) {
     constexpr int kSpareQueryDims = kRopeDim + 16;
-    return kHopperTile * (kHopperStages * kKeyBytes + kSpareQueryDims * kElementBytes) +
+    return kHopperTile * (kHopperStages * kHopperKeyBytes + kSpareQueryDims * kElementBytes) +
            kBookkeepingBytes;
   }
   constexpr int kScoreBytes = 4 * sizeof(float) + kElementBytes;  // four slices, a probability
-  return tiles.portable_stages * tiles.portable_keys * kKeyBytes +
+  const int key_bytes = (descriptor.latent_dim + kRopeDim) * kElementBytes;
+  return tiles.portable_stages * tiles.portable_keys * key_bytes +
          tiles.portable_rows * (tiles.portable_keys + 8) * kScoreBytes + kBookkeepingBytes;
 }
 
@@ -49,17 +51,34 @@ int piece_keys(const Descriptor& descriptor, const Tiles& tiles) {
   return descriptor.q_heads <= 32 ? 1024 : 2048;
 }
 
+// Those of the attention and the merge kernel alike, then `more`.
+std::vector<Constant> row_constants(const Descriptor& descriptor,
+                                    std::initializer_list<Constant> more) {
+  std::vector<Constant> constants = {{"kHeads", descriptor.q_heads},
+                                     {"kLatentDim", descriptor.latent_dim},
+                                     {"kSinks", descriptor.sinks},
+                                     {"kFp8Out", descriptor.fp8_out()}};
+  constants.insert(constants.end(), more);
+  return constants;
+}
+
 std::vector<Constant> attend_constants(const Descriptor& descriptor, const Tiles& tiles,
                                        std::initializer_list<Constant> more) {
-  std::vector<Constant> constants = {{"kHeads", descriptor.q_heads},
-                                     {"kPageKeys", std::max(descriptor.page_size, 1)},
-                                     {"kCausal", descriptor.causal},
-                                     {"kTopK", descriptor.top_k},
-                                     {"kKvFormat", static_cast<int>(descriptor.kv_format)},
-                                     {"kGroupScales", descriptor.group_scales},
-                                     {"kPieceKeys", piece_keys(descriptor, tiles)},
-                                     {"kPoolRows", pool_rows(descriptor, tiles.rows())},
-                                     {"kRows", tiles.rows()}};
+  std::vector<Constant> constants =
+      row_constants(descriptor, {{"kPageKeys", std::max(descriptor.page_size, 1)},
+                                 {"kCausal", descriptor.causal},
+                                 {"kTopK", descriptor.top_k},
+                                 {"kTopKLens", descriptor.top_k_lens},
+                                 {"kExtraTopK", descriptor.extra_top_k},
+                                 {"kExtraPageKeys", std::max(descriptor.extra_page_size, 1)},
+                                 {"kQNorm", descriptor.q_norm},
+                                 {"kRotateQ", descriptor.rotate_q},
+                                 {"kUnrotateOut", descriptor.unrotate_out},
+                                 {"kKvFormat", static_cast<int>(descriptor.kv_format)},
+                                 {"kGroupScales", descriptor.group_scales},
+                                 {"kPieceKeys", piece_keys(descriptor, tiles)},
+                                 {"kPoolRows", pool_rows(descriptor, tiles.rows())},
+                                 {"kRows", tiles.rows()}});
   constants.insert(constants.end(), more);
   return constants;
 }
@@ -70,7 +89,7 @@ KernelSpec hopper_spec(const Descriptor& descriptor, const Tiles& tiles) {
           .template_path = "mla/" + name + ".cu",
           .element = descriptor.dtype,
           .threads = 3 * kWarpgroupThreads,
-          .shared_bytes = shared_bytes(tiles),
+          .shared_bytes = shared_bytes(descriptor, tiles),
           .constants = attend_constants(descriptor, tiles,
                                         {{"kKeys", kHopperTile},
                                          {"kStages", kHopperStages},
@@ -80,7 +99,7 @@ KernelSpec hopper_spec(const Descriptor& descriptor, const Tiles& tiles) {
                                          {"kHandOverStep", tiles.hand_over_step}}),
           .wgmma_shapes = {{.n = kHopperTile},
                            {.n = kHopperTile, .a_in_registers = true},
-                           {.n = kLatentDim / 2, .b_transposed = true}}};
+                           {.n = kValueDim / 2, .b_transposed = true}}};
 }
 
 KernelSpec portable_spec(const Descriptor& descriptor, const Tiles& tiles) {
@@ -89,7 +108,7 @@ KernelSpec portable_spec(const Descriptor& descriptor, const Tiles& tiles) {
       .template_path = "mla/portable.cu",
       .element = descriptor.dtype,
       .threads = 256,
-      .shared_bytes = shared_bytes(tiles),
+      .shared_bytes = shared_bytes(descriptor, tiles),
       .constants = attend_constants(
           descriptor, tiles, {{"kKeys", tiles.portable_keys}, {"kStages", tiles.portable_stages}})};
 }
@@ -99,7 +118,7 @@ KernelSpec merge_spec(const Descriptor& descriptor) {
           .template_path = "mla/merge.cu",
           .element = descriptor.dtype,
           .threads = 256,
-          .constants = {{"kHeads", descriptor.q_heads}, {"kInOrder", descriptor.batch_invariant}}};
+          .constants = row_constants(descriptor, {{"kInOrder", descriptor.batch_invariant}})};
 }
 
 std::string_view hopper_objection(const Descriptor& descriptor, const Tiles& tiles,
@@ -143,7 +162,7 @@ int pool_rows(const Descriptor& descriptor, int block_rows) {
 std::string_view objection(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
   const std::string_view reason = tiles.wgmma != 0 ? hopper_objection(descriptor, tiles, target)
                                                    : portable_objection(descriptor, tiles, target);
-  if (reason.empty() && shared_bytes(tiles) > target.shared_bytes_per_block) {
+  if (reason.empty() && shared_bytes(descriptor, tiles) > target.shared_bytes_per_block) {
     return "the stages do not fit in shared memory";
   }
   return reason;
