@@ -5,6 +5,7 @@
 #include <map>
 #include <set>
 
+#include "deploy/compressed_layers.h"
 #include "deploy/layer_types.h"
 #include "support/error.h"
 
@@ -226,6 +227,10 @@ void add_attention_layers(const ModelConfig& model, const ServingSettings& setti
     found.unserved.push_back(*reason);
     return;
   }
+  if (has_compressed_attention(model)) {
+    add_compressed_layers(model, settings, found);
+    return;
+  }
   const LayerTypes types = layer_types(model);
   std::map<std::string, int> unserved_counts;
   std::set<std::pair<std::string, Json>> kinds;  // full attention sorts before windows
@@ -278,6 +283,7 @@ std::optional<double> attention_scale(const ModelConfig& model) {
     }
     return 1 / std::sqrt(*scalar);
   }
+  if (has_compressed_attention(model)) return 1 / std::sqrt(model.size({"head_dim"}));
   if (model.find({"kv_lora_rank"}) == nullptr) return model.number({"attention_multiplier"});
 
   // MLA scales by the width of its prefill, and YaRN sharpens that.

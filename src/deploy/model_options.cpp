@@ -81,7 +81,8 @@ ServingSettings resolve_options(const ModelOptions& options, const ModelConfig& 
   if (tp % ep != 0 && ep % tp != 0) {
     fail(KILN_INVALID_ARGUMENT, "tp is {} and ep is {}; make one a multiple of the other", tp, ep);
   }
-  const int usual_page_size = model.find({"kv_lora_rank"}) != nullptr ? 64 : 16;
+  const int usual_page_size =
+      model.find({"kv_lora_rank", "compressed_attention"}) != nullptr ? 64 : 16;
   const std::string dtype = serving_dtype(dtype_name(options.dtype.value_or("auto")), model);
   return {.tensor_parallel = tp,
           .expert_parallel = ep,

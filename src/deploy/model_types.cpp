@@ -41,7 +41,10 @@ constexpr std::string_view kRows = R"([
   [["gemma4"], {"sliding_window": 512, "sliding_window_pattern": 6, "global_head_dim": 512,
                 "attention_k_eq_v": false, "attention_multiplier": 1}],
   [["mimo_v2_flash"], {"add_swa_attention_sink_bias": true, "swa_kv_head_factor": 2}],
-  [["deepseek_v4", "gpt_oss", "granite_swa", "granitemoe_swa", "hy_v4"], {"attention_sinks": true}],
+  [["gpt_oss", "granite_swa", "granitemoe_swa", "hy_v4"], {"attention_sinks": true}],
+  [["deepseek_v4"],
+   {"compressed_attention": true, "num_attention_heads": 64, "head_dim": 512, "index_topk": 512,
+    "qk_rope_head_dim": 64, "sliding_window": 128, "max_position_embeddings": 1048576}],
 
   [["dbrx", "ernie4_5_moe", "gemma4", "gpt_oss", "granitemoe", "granitemoe_swa",
     "granitemoehybrid", "granitemoeshared", "hunyuan_v1_moe", "minimax", "mistral4", "mixtral",

@@ -58,7 +58,7 @@ class AppendProblem final : public Problem {
                 "v_scale",
                 descriptor.kv_format,
                 descriptor.value_dim,
-                grouped() ? append::kScaleGroup : descriptor.value_dim,
+                descriptor.value_width(),
                 false,
                 3} {
     allocate_side(keys_);
@@ -87,7 +87,8 @@ class AppendProblem final : public Problem {
   [[nodiscard]] Work work() const override {
     const auto side_bytes = [&](const Side& side) {
       const Index scales = computes_scales(side) ? side.dim / side.scale_width : 0;
-      return descriptor_.kv_heads * (side.dim * (2 + bytes_of(side.format)) + 4 * scales);
+      return descriptor_.kv_heads * (side.dim * (2 + bytes_of(side.format)) +
+                                     (descriptor_.exponent_scales() ? 1 : 4) * scales);
     };
     const Index rope_bytes = 4 * descriptor_.rope_dim * q_heads();
     return {.bytes = static_cast<double>(workload_.tokens *
@@ -194,7 +195,9 @@ class AppendProblem final : public Problem {
     side.source = random_rows(heads, side.dim);
     side.cache =
         slot_tensor(dtype_of(side.format, descriptor_.dtype), {heads, side.dim}, heads_first);
-    if (computes_scales(side)) {
+    if (computes_scales(side) && descriptor_.exponent_scales()) {
+      side.scale = slot_tensor({kDLFloat8_e8m0fnu, 8, 1}, {append::kExponentBytes}, false);
+    } else if (computes_scales(side)) {
       side.scale =
           slot_tensor(kFloat32, {heads * side.dim / side.scale_width}, heads_first && !grouped());
     } else if (side.format != Format::kElement) {
@@ -278,10 +281,12 @@ class AppendProblem final : public Problem {
     return side.scale.input(workload_.given_scales == "head" ? side.scale.offset({head}) : 0);
   }
 
-  static Expected computed_scale(const Side& side, std::span<const Expected> values) {
+  [[nodiscard]] Expected computed_scale(const Side& side, std::span<const Expected> values) const {
     double largest = 0;
     for (const Expected& each : values) largest = std::max(largest, std::abs(each.value));
     const double scale = std::max(largest / largest_fp8(static_cast<int>(side.format)), 0x1p-126);
+    if (descriptor_.exponent_scales())
+      return {std::exp2(std::max(std::ceil(std::log2(scale)), -64.0))};
     return {scale, 4 * kFloatSlack * scale};
   }
 

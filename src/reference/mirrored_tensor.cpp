@@ -139,6 +139,7 @@ double MirroredTensor::read(const std::vector<Byte>& bytes, Index offset) const 
     return dtype.bits == 64 ? static_cast<double>(read_as<std::int64_t>(address))
                             : read_as<std::int32_t>(address);
   }
+  if (dtype.code == kDLFloat8_e8m0fnu) return std::ldexp(1, *address - 127);
   if (dtype.bits == 8) return widen_fp8(fp8_format(dtype), *address);
   if (dtype.bits == 32) return read_as<float>(address);
   const auto bits = read_as<Bits>(address);

@@ -99,7 +99,8 @@ KILN_DEVICE void append_rows(const Params& params, const Transfer& transfer, u32
   load_row<Share, kRotate>(chunks, row_at(transfer.source, token, head), params, token);
   if constexpr (kFormat != kElementFormat && kComputeScales) {
     const float largest = largest_magnitude<Share::kChunks, kLanes>(chunks);
-    scale = fmaxf(largest / kLargestFp8<kFormat>, kLeastScale);
+    scale = kExponentScales ? __uint_as_float(e4m3_scale_exponent(largest) << 23)
+                            : fmaxf(largest / kLargestFp8<kFormat>, kLeastScale);
   }
   // As unsigned, a negative slot is too large as well.
   if (slot >= static_cast<u64>(params.slot_count)) return;
@@ -107,7 +108,11 @@ KILN_DEVICE void append_rows(const Params& params, const Transfer& transfer, u32
   if constexpr (kFormat == kElementFormat) {
     store_row<Share>(row_at<Element>(transfer.cache, slot, head), chunks);
   } else {
-    if (kComputeScales && Share::leads()) *row_at<float>(transfer.scales, slot, head) = scale;
+    if (kExponentScales && Share::leads()) {
+      *row_at<unsigned char>(transfer.scales, slot, head) = __float_as_uint(scale) >> 23;
+    } else if (kComputeScales && Share::leads()) {
+      *row_at<float>(transfer.scales, slot, head) = scale;
+    }
     store_quantized_row<Share, kFormat>(row_at<unsigned char>(transfer.cache, slot, head), chunks,
                                         scale);
   }

@@ -6,6 +6,14 @@
 template <int kFormat>
 constexpr float kLargestFp8 = kFormat == kE4m3 ? 448.0f : 57344.0f;
 
+// The biased exponent of the least power of two that brings `magnitude` within E4M3's 448. That is
+// 1.75 x 2^8, so a greater fraction carries. It stops at 2^-64, whose reciprocal leaves room for
+// other factors.
+KILN_DEVICE u32 e4m3_scale_exponent(float magnitude) {
+  constexpr u32 kLeast = 127 - 64;
+  return max(((__float_as_uint(magnitude) & 0x7fffffff) + 0x1fffff) >> 23, kLeast + 8) - 8;
+}
+
 // Many quotients by one divisor, without the branch that `/` takes for each. The reciprocal alone
 // would push values off FP8's ties; one step on the remainder puts them back.
 struct Divider {

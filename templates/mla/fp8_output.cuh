@@ -4,14 +4,8 @@
 #include "append/quantize.cuh"
 #include "mla/rows.cuh"
 
-// Of 2^-64. Any lower, and the factor for a group of zeros might overflow.
-constexpr u32 kLeastOutExponent = 63;
-
-// The biased exponent of the least scale that brings `largest_sum` x `scale` within 448, which is
-// 1.75 x 2^8: a greater fraction carries into the exponent.
 KILN_DEVICE u32 out_exponent(float largest_sum, float scale) {
-  const u32 bits = __float_as_uint(__fmul_rn(largest_sum, scale)) & 0x7fffffff;
-  return max((bits + 0x1fffff) >> 23, kLeastOutExponent + 8) - 8;
+  return e4m3_scale_exponent(__fmul_rn(largest_sum, scale));
 }
 
 // From a group's sums to its FP8 values.

@@ -21,6 +21,8 @@ TEST_CASE("append and merge compile without spills, with and without FP8 instruc
            R"({"op": "append", "kv_heads": 1, "head_dim": 64, "value_dim": 512, "page_size": 64,
                "kv_dtype": "fp8_e4m3", "kv_scales": "group", "rope_dim": 64,
                "rope_interleaved": true})",
+           R"({"op": "append", "kv_heads": 1, "head_dim": 64, "value_dim": 448,
+               "kv_dtype": "fp8_e4m3", "kv_scales": "group"})",
            R"({"op": "merge", "q_heads": 7, "value_dim": 1024})",
        }) {
     const auto operation = make_operation(Json::parse(descriptor));

@@ -16,6 +16,13 @@ constexpr const char* kSparseGroups = R"({"op": "mla", "q_heads": 64, "top_k": 2
     "page_size": 64, "kv_dtype": "fp8_e4m3", "kv_scales": "group"})";
 constexpr const char* kInvariantFp8 = R"({"op": "mla", "dtype": "fp16", "q_heads": 20,
     "page_size": 7, "kv_dtype": "fp8_e4m3", "batch_invariant": true})";
+constexpr const char* kEnds = R"({"op": "mla", "q_heads": 128, "latent_dim": 448, "top_k": 1024,
+    "extra_top_k": 128, "sinks": true, "q_norm": true, "rotate_q": true, "unrotate_out": true,
+    "out_dtype": "fp8_e4m3"})";
+constexpr const char* kInvariantFp8Ends = R"({"op": "mla", "q_heads": 64, "latent_dim": 448,
+    "top_k": 512, "top_k_lens": true, "page_size": 64, "extra_top_k": 128, "sinks": true,
+    "kv_dtype": "fp8_e4m3", "kv_scales": "group", "q_norm": true, "rotate_q": true,
+    "unrotate_out": true, "out_dtype": "fp8_e4m3", "batch_invariant": true})";
 
 void check_compiles(const KernelSpec& spec, const Target& target) {
   INFO(spec.entry << " on " << target.arch);
@@ -37,20 +44,21 @@ void check_best_guesses(std::initializer_list<const char*> descriptors, const Ta
 }  // namespace
 
 TEST_CASE("portable MLA compiles without spills on every other architecture", "[mla]") {
-  check_best_guesses({R"({"op": "mla", "q_heads": 16})", kSparseGroups, kInvariantFp8},
-                     arch_target(GENERATE("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")));
+  check_best_guesses(
+      {R"({"op": "mla", "q_heads": 16})", kSparseGroups, kInvariantFp8, kInvariantFp8Ends},
+      arch_target(GENERATE("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")));
 }
 
 TEST_CASE("Hopper MLA stays pipelined and in registers with every loader", "[mla]") {
-  check_best_guesses(
-      {kDense, kSparseGroups, kInvariantFp8, R"({"op": "mla", "q_heads": 128, "top_k": 2048})",
-       R"({"op": "mla", "q_heads": 40, "page_size": 480, "batch_invariant": true})"},
-      arch_target("sm_90a"));
+  check_best_guesses({kDense, kEnds, kInvariantFp8Ends, kSparseGroups, kInvariantFp8,
+                      R"({"op": "mla", "q_heads": 128, "top_k": 2048})",
+                      R"({"op": "mla", "q_heads": 40, "page_size": 480, "batch_invariant": true})"},
+                     arch_target("sm_90a"));
 }
 
 TEST_CASE("the MLA reference compiles", "[mla]") {
-  for (const KernelSpec& spec :
-       reference::mla_kernels(mla::parse_descriptor(Json::parse(kSparseGroups)))) {
+  for (const KernelSpec& spec : reference::mla_kernels(
+           mla::parse_descriptor(Json::parse(GENERATE(kSparseGroups, kInvariantFp8Ends))))) {
     check_compiles(spec, arch_target("sm_90a"));
   }
 }

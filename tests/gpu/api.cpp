@@ -119,6 +119,22 @@ TEST_CASE_METHOD(GpuFixture, "a workspace sized for larger limits serves a batch
   }
 }
 
+TEST_CASE_METHOD(GpuFixture, "MLA's arguments may end before sinks", "[api][mla]") {
+  Client client(*this, kMlaExample);
+  require_ok(client.create());
+  kiln_mla_args args = client.job().args<kiln_mla_args>();
+  args.sinks = args.q_latent;  // refused if it is read
+  const auto run_with_size = [&](std::size_t size) {
+    args.size = size;
+    const DeviceBuffer& workspace = client.job().workspace;
+    return kiln_mla_run(client.op(), &args, workspace.data(), workspace.bytes(), stream());
+  };
+  check_refused(run_with_size(sizeof args), KILN_INVALID_ARGUMENT, "sinks");
+  check_refused(run_with_size(offsetof(kiln_mla_args, scale)), KILN_INVALID_ARGUMENT, "size");
+  require_ok(run_with_size(offsetof(kiln_mla_args, sinks)));
+  check_output(client.job());
+}
+
 TEST_CASE_METHOD(GpuFixture, "a run allocates nothing", "[api]") {
   for (const Example& example : {kAttentionExample, kMlaExample, kMoeExample}) {
     Client client(*this, example);

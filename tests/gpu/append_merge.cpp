@@ -25,6 +25,9 @@ constexpr const char* kTokenScaledAppend =
 constexpr const char* kLatentAppend =
     R"({"op": "append", "kv_heads": 1, "head_dim": 64, "value_dim": 512, "page_size": 16,
         "kv_dtype": "fp8_e4m3", "kv_scales": "group", "rope_dim": 64, "rope_interleaved": true})";
+constexpr const char* kExponentAppend =
+    R"({"op": "append", "kv_heads": 1, "head_dim": 64, "value_dim": 448, "page_size": 2,
+        "kv_dtype": "fp8_e4m3", "kv_scales": "group", "rope_dim": 64, "rope_interleaved": true})";
 constexpr const char* kRaggedMerge =
     R"({"op": "merge", "dtype": "fp16", "q_heads": 7, "value_dim": 72})";
 
@@ -129,7 +132,7 @@ Row through_e4m3(Row row, double scale) {
 
 TEST_CASE_METHOD(CompanionFixture, "every append candidate is right", "[append][edges]") {
   check_edges(Coverage::kEveryCandidate,
-              {kTokenScaledAppend, kLatentAppend,
+              {kTokenScaledAppend, kLatentAppend, kExponentAppend,
                R"({"op": "append", "kv_heads": 2, "head_dim": 128, "kv_dtype": "fp8_e4m3"})",
                R"({"op": "append", "kv_heads": 2, "head_dim": 64, "page_size": 1,
                    "kv_dtype": "fp8_e5m2", "rope_dim": 64})"});

@@ -449,6 +449,28 @@ TEST_CASE("a mixed checkpoint's experts take the format that is listed for them"
   CHECK(column(layers(kSparse, changes), "moe", "weights") == Json::array({"nvfp4"}));
 }
 
+TEST_CASE("each kind of DeepSeek-V4's layers gets MLA with its ends", "[deploy]") {
+  const Json model = Json::parse(R"({"model_type": "deepseek_v4", "hidden_size": 7168,
+    "num_attention_heads": 128, "num_key_value_heads": 1, "head_dim": 512, "index_topk": 1024,
+    "max_position_embeddings": 65600})");
+  const ModelPlan planned =
+      plan(model, GENERATE(R"({"compress_ratios": [128, 4, 128, 4, 0]})", R"({"layer_types": [
+          "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]})"),
+           {.tensor_parallel = 4, .kv_dtype = "fp8_e4m3"});
+  CHECK(planned.unserved.empty());
+  CHECK(planned.attention_scale == 1 / std::sqrt(512));
+  CHECK(column(planned.descriptors, "mla", "top_k") == Json{1024, 1024, 513, 513, 128, 128});
+  check_fields(planned.descriptors.at(1), R"({"q_heads": 32, "latent_dim": 448, "page_size": 64,
+    "extra_top_k": 128, "top_k_lens": true, "sinks": true, "q_norm": true, "rotate_q": true,
+    "unrotate_out": true, "out_dtype": "fp8_e4m3", "kv_scales": "group"})");
+  CHECK_FALSE(planned.descriptors.at(4).contains("extra_top_k"));
+  CHECK(column(planned.descriptors, "append", "value_dim") == Json{448, 448});
+
+  CHECK_THAT(plan(model, R"({"compress_ratios": [4, 2]})").unserved.at(0),
+             ContainsSubstring("compress_ratios of 2"));
+  CHECK_THAT(plan(model, R"({"head_dim": 256})").unserved.at(0), ContainsSubstring("latent_dim"));
+}
+
 TEST_CASE("Nemotron's experts are ungated, and work in its latent space", "[deploy]") {
   check_fields(layers(kSparse, R"({"model_type": "nemotron_h", "moe_latent_size": 1024})").at(1),
                R"({"activation": "relu2", "hidden": 1024, "scoring": "sigmoid"})");

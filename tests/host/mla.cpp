@@ -11,6 +11,7 @@
 #include "ops/families.h"
 #include "ops/mla/arguments.h"
 #include "reference/mla_batch.h"
+#include "reference/mla_uncast.cuh"
 #include "tests/host/fake_tensors.h"
 #include "tests/support/allocations.h"
 #include "tests/support/refusal.h"
@@ -19,6 +20,10 @@ namespace kiln::test {
 namespace {
 
 using Args = kiln_mla_args;
+
+constexpr const char* kAllEnds = R"({"latent_dim": 448, "top_k": 8, "page_size": 2, "sinks": true,
+    "top_k_lens": true, "extra_top_k": 4, "kv_dtype": "fp8_e4m3", "kv_scales": "group",
+    "q_norm": true, "rotate_q": true, "unrotate_out": true, "out_dtype": "fp8_e4m3"})";
 
 Json descriptor_with(const char* fields) {
   Json descriptor = {{"op", "mla"}, {"q_heads", 16}};
@@ -75,6 +80,83 @@ TEST_CASE("a wrong MLA descriptor names its field and the remedy", "[mla]") {
   CHECK_REFUSED(parse(R"({"top_k": 65537})"), invalid("top_k", "65536"));
 }
 
+TEST_CASE("MLA's later fields are canonical only when set", "[mla]") {
+  CHECK(mla::canonical_json(parse(R"({"sinks": false, "extra_top_k": 0, "out_dtype": "bf16"})")) ==
+        Json::parse(R"({"op": "mla", "dtype": "bf16", "q_heads": 16, "latent_dim": 512,
+            "rope_dim": 64, "page_size": 64, "causal": true, "top_k": 0, "kv_dtype": "bf16",
+            "kv_scales": "tensor", "batch_invariant": false})"));
+  const Json canonical = mla::canonical_json(parse(kAllEnds));
+  Json stated = canonical;
+  stated.update(Json::parse(kAllEnds));
+  CHECK(stated == canonical);
+  CHECK(canonical.at("extra_page_size") == 2);
+  CHECK(mla::canonical_json(mla::parse_descriptor(canonical)) == canonical);
+}
+
+TEST_CASE("MLA's ends and lists name what they need", "[mla]") {
+  CHECK_REFUSED(parse(R"({"latent_dim": 448})"), unsupported("latent_dim", "top_k"));
+  CHECK_REFUSED(parse(R"({"top_k": 8, "q_norm": true})"), unsupported("q_norm", "448"));
+  CHECK_REFUSED(parse(R"({"rotate_q": true})"), unsupported("rotate_q", "448"));
+  CHECK_REFUSED(parse(R"({"unrotate_out": true})"), unsupported("unrotate_out", "448"));
+  CHECK_REFUSED(parse(R"({"out_dtype": "fp8_e5m2"})"), unsupported("out_dtype", "fp8_e4m3"));
+  CHECK_REFUSED(parse(R"({"top_k_lens": true})"), invalid("top_k_lens", "top_k"));
+  CHECK_REFUSED(parse(R"({"extra_top_k": 8})"), unsupported("extra_top_k", "top_k"));
+  CHECK_REFUSED(parse(R"({"extra_page_size": 8})"), invalid("extra_page_size", "extra_top_k"));
+}
+
+TEST_CASE_METHOD(MlaArguments, "MLA refuses the arguments of fields that are not set", "[mla]") {
+  const DLTensor* any = make(kInt32, {5});
+  CHECK_REFUSED(with(&Args::sinks, any), invalid("sinks is set"));
+  CHECK_REFUSED(with(&Args::top_k_lens, any), invalid("top_k_lens is set"));
+  CHECK_REFUSED(with(&Args::extra_rope, any), invalid("extra_rope is set", "extra_top_k"));
+  CHECK_REFUSED(with(&Args::extra_indices, any), invalid("extra_indices is set"));
+  CHECK_REFUSED(with(&Args::cos_sin, any), invalid("cos_sin is set", "rotate_q"));
+  CHECK_REFUSED(with(&Args::out_scale, any), invalid("out_scale is set", "out_dtype"));
+  CHECK_REFUSED(with(&Args::q_norm_eps, 1e-6F), invalid("q_norm_eps", "pass 0"));
+}
+
+TEST_CASE_METHOD(MlaArguments, "MLA with its ends takes views of DeepSeek-V4's pages", "[mla]") {
+  constexpr DLDataType kUint8{kDLUInt, 8, 1};
+  descriptor = parse(kAllEnds);
+  args = {.q_latent = bf16({5, 16, 448}, {8192, 512, 1}),
+          .q_rope = bf16({5, 16, 64}, {8192, 512, 1}),
+          .kv_latent = make(kFloat8E4m3, {9, 2, 448}, {1728, 576, 1}),
+          .kv_rope = bf16({9, 2, 64}, {864, 288, 1}),
+          .kv_scale = make(kUint8, {9, 2, 8}, {1728, 8, 1}),
+          .out = make(kFloat8E4m3, {5, 16, 512}),
+          .indices = make(kInt32, {5, 8}),
+          .scale = 0.04F,
+          .sinks = make(kFloat32, {16}),
+          .top_k_lens = make(kInt32, {5}),
+          .extra_latent = make(kFloat8E4m3, {3, 2, 448}),
+          .extra_rope = bf16({3, 2, 64}),
+          .extra_scale = make({kDLFloat8_e8m0fnu, 8, 1}, {3, 2, 8}),
+          .extra_indices = make(kInt32, {5, 4}),
+          .positions = make(kInt64, {5}),
+          .cos_sin = make(kFloat32, {100, 64}),
+          .out_scale = make(kUint8, {5, 16, 16}),
+          .q_norm_eps = 1e-6F};
+  const std::size_t before = allocation_count();
+  const Limits batch = validate();
+  const std::size_t after = allocation_count();
+  CHECK(after == before);
+  CHECK(batch.max_tokens == 5);
+
+  CHECK_REFUSED(with(&Args::q_latent, bf16({5, 16, 512})), invalid("latent_dim = 448"));
+  CHECK_REFUSED(with(&Args::out, bf16({5, 16, 512})), invalid("out", "e4m3"));
+  CHECK_REFUSED(with(&Args::kv_scale, make(kUint8, {9, 2, 8}, {1732, 8, 1})),
+                invalid("kv_scale", "multiples of 8"));
+  CHECK_REFUSED(with(&Args::sinks, nullptr), invalid("sinks is NULL"));
+  CHECK_REFUSED(with(&Args::top_k_lens, make(kInt32, {4})), invalid("top_k_lens", "tokens = 5"));
+  CHECK_REFUSED(with(&Args::extra_rope, bf16({3, 4, 64})), invalid("extra_page_size = 2"));
+  CHECK_REFUSED(with(&Args::extra_scale, nullptr), invalid("extra_scale is NULL"));
+  CHECK_REFUSED(with(&Args::extra_indices, make(kInt32, {5, 8})), invalid("extra_top_k = 4"));
+  CHECK_REFUSED(with(&Args::positions, nullptr), invalid("positions is NULL"));
+  CHECK_REFUSED(with(&Args::cos_sin, make(kFloat32, {0, 64})), invalid("cos_sin has no rows"));
+  CHECK_REFUSED(with(&Args::out_scale, make(kUint8, {5, 16, 32})), invalid("groups = 16"));
+  CHECK_REFUSED(with(&Args::q_norm_eps, 0), invalid("q_norm_eps is 0"));
+}
+
 TEST_CASE_METHOD(MlaArguments, "good MLA arguments cost no allocation", "[mla]") {
   const std::size_t before = allocation_count();
   const Limits batch = validate();
@@ -115,7 +197,7 @@ TEST_CASE_METHOD(MlaArguments, "sparse MLA takes views of 656-byte rows", "[mla]
 TEST_CASE("every MLA candidate is legal, whatever the count of SMs", "[mla]") {
   const auto operation = mla::make_operation(descriptor_with(GENERATE(
       "{}", R"({"q_heads": 128, "page_size": 1})", R"({"q_heads": 100, "batch_invariant": true})",
-      R"({"top_k": 64, "kv_dtype": "fp8_e4m3"})")));
+      R"({"top_k": 64, "kv_dtype": "fp8_e4m3"})", kAllEnds)));
   const Target target = arch_target(GENERATE("sm_80", "sm_86", "sm_90a"));
   Target smaller = target;
   smaller.sm_count = 7;
@@ -206,6 +288,31 @@ TEST_CASE("the MLA reference gives a worked example's answer", "[mla]") {
   CHECK(std::abs(out[0] - 0.75 * 3) < 1e-5);
   CHECK(std::abs(out[1] - 0.25 * 8) < 1e-5);
   CHECK(std::abs(lse - std::log(4.0)) < 1e-5);
+}
+
+TEST_CASE("an FP8 output passes only as the nearest value under the least scale", "[mla]") {
+  using namespace reference;
+  // One group, whose largest value of 400 / 8 needs a scale of 2^-3.
+  std::array<float, kMlaOutGroupDim> expected{50, -1.03F};
+  const auto uncast_as = [&](int exponent, float second) {
+    alignas(2) std::array<Byte, kMlaOutGroupDim> codes{
+        narrow_fp8(kE4m3Format, std::ldexp(expected[0], -exponent)),
+        narrow_fp8(kE4m3Format, std::ldexp(second, -exponent))};
+    const auto scale = static_cast<Bits>(127 + exponent);
+    std::array<Bits, kMlaOutGroupDim> out{};
+    uncast<false>({.values = reinterpret_cast<const Bits*>(codes.data()),
+                   .scales = &scale,
+                   .expected = expected.data(),
+                   .out = out.data()},
+                  0);
+    return std::abs(widen<false>(out[0]) - expected[0]) +
+           std::abs(widen<false>(out[1]) - expected[1]);
+  };
+  CHECK(uncast_as(-3, -1.03F) < 1e-3);
+  CHECK(uncast_as(-3, -1.125F) > 0.03);
+  CHECK(uncast_as(-3, 1.03F) > 1);
+  CHECK(uncast_as(-4, -1.03F) > 20);
+  CHECK(std::isnan(uncast_as(-2, -1.03F)));
 }
 
 }  // namespace kiln::test

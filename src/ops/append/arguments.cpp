@@ -15,14 +15,14 @@ class SlotArrays {
       : length_{page_size > 0 ? "pages" : "slots"}, page_size_(page_size), device_(device) {}
 
   template <typename... Inner>
-  void check(const DLTensor* tensor, const char* name, DLDataType dtype, Layout layout,
-             Inner... inner) {
+  void check(const DLTensor* tensor, const char* name, std::initializer_list<DLDataType> dtypes,
+             Layout layout, Inner... inner) {
     if (page_size_ > 0) {
       const Axis page{"page_size", page_size_};
       check_tensor(tensor, device_,
-                   {name, {dtype}, {length_, page, inner...}, layout, Access::kWrite});
+                   {name, dtypes, {length_, page, inner...}, layout, Access::kWrite});
     } else {
-      check_tensor(tensor, device_, {name, {dtype}, {length_, inner...}, layout, Access::kWrite});
+      check_tensor(tensor, device_, {name, dtypes, {length_, inner...}, layout, Access::kWrite});
     }
     length_.extent = tensor->shape[0];
   }
@@ -43,12 +43,17 @@ void check_scales(const Descriptor& descriptor, const kiln_append_args& args, in
     check_scale(args.k_scale, device, "k_scale", heads);
     check_scale(args.v_scale, device, "v_scale", heads);
   } else if (descriptor.scales == Scales::kToken) {
-    cache.check(args.k_scale, "k_scale", kFloat32, Layout::kAnyStrides, heads);
-    cache.check(args.v_scale, "v_scale", kFloat32, Layout::kAnyStrides, heads);
+    cache.check(args.k_scale, "k_scale", {kFloat32}, Layout::kAnyStrides, heads);
+    cache.check(args.v_scale, "v_scale", {kFloat32}, Layout::kAnyStrides, heads);
   } else {
     check_absent(args.k_scale, "k_scale", "with group scales the keys are not FP8");
-    cache.check(args.v_scale, "v_scale", kFloat32, Layout::kContiguousRows,
-                Axis{"value_dim / 128", descriptor.value_rows()});
+    if (descriptor.exponent_scales()) {
+      cache.check(args.v_scale, "v_scale", {{kDLFloat8_e8m0fnu, 8, 1}, {kDLUInt, 8, 1}},
+                  Layout::kContiguousRows, Axis{"groups + 1", kExponentBytes});
+    } else {
+      cache.check(args.v_scale, "v_scale", {kFloat32}, Layout::kContiguousRows,
+                  Axis{"value_dim / 128", descriptor.value_rows()});
+    }
   }
 }
 
@@ -85,9 +90,9 @@ Limits validate_arguments(const Descriptor& descriptor, const kiln_append_args& 
   check_tensor(args.slots, device, {"slots", {kInt32, kInt64}, {tokens}});
 
   SlotArrays cache(descriptor.page_size, device);
-  cache.check(args.k_cache, "k_cache", dtype_of(descriptor.key_format(), descriptor.dtype),
+  cache.check(args.k_cache, "k_cache", {dtype_of(descriptor.key_format(), descriptor.dtype)},
               Layout::kVectorRows, heads, head_dim);
-  cache.check(args.v_cache, "v_cache", dtype_of(descriptor.kv_format, descriptor.dtype),
+  cache.check(args.v_cache, "v_cache", {dtype_of(descriptor.kv_format, descriptor.dtype)},
               Layout::kVectorRows, heads, value_dim);
   check_scales(descriptor, args, device, cache);
   check_rope(descriptor, args, device, tokens);

@@ -35,9 +35,10 @@ Scales read_scales(const Fields& fields, const Descriptor& descriptor) {
   if (descriptor.kv_heads != 1) {
     fields.unsupported("kv_heads", "with \"kv_scales\": \"group\", give 1");
   }
-  if (descriptor.value_dim % kScaleGroup != 0) {
-    fields.invalid("value_dim", fmt::format("with \"kv_scales\": \"group\", give a multiple of {}",
-                                            kScaleGroup));
+  if (descriptor.value_dim % kScaleGroup != 0 && descriptor.value_dim != kExponentValueDim) {
+    fields.invalid("value_dim",
+                   fmt::format("with \"kv_scales\": \"group\", give {} or a multiple of {}",
+                               kExponentValueDim, kScaleGroup));
   }
   return scales;
 }

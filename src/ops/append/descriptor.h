@@ -8,6 +8,10 @@
 namespace kiln::append {
 
 constexpr int kScaleGroup = 128;  // values that share a scale under Scales::kGroup
+// With this value_dim the groups are shorter, and a row's scales are E8M0 with a byte to spare.
+constexpr int kExponentValueDim = 448;
+constexpr int kExponentGroup = 64;
+constexpr int kExponentBytes = 8;
 
 enum class Scales : std::uint8_t {
   kTensor,  // given; also the value for a cache that is not FP8
@@ -30,8 +34,13 @@ struct Descriptor {
     return scales == Scales::kGroup ? Format::kElement : kv_format;
   }
 
+  [[nodiscard]] bool exponent_scales() const {
+    return scales == Scales::kGroup && value_dim == kExponentValueDim;
+  }
+
   // A token's values, cut into the rows that each take one scale.
   [[nodiscard]] int value_width() const {
+    if (exponent_scales()) return kExponentGroup;
     return scales == Scales::kGroup ? kScaleGroup : value_dim;
   }
   [[nodiscard]] int value_rows() const { return kv_heads * value_dim / value_width(); }

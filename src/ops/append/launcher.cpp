@@ -44,8 +44,8 @@ class AppendLauncher final : public Launcher {
                   .first_query_block = key_blocks + value_blocks};
     // The kernel takes the groups of the only head for heads.
     if (descriptor_.scales == Scales::kGroup) {
-      params.values.source.head_stride = kScaleGroup;
-      params.values.cache.head_stride = kScaleGroup;
+      params.values.source.head_stride = descriptor_.value_width();
+      params.values.cache.head_stride = descriptor_.value_width();
     }
     kernel_.launch(key_blocks + value_blocks + query_blocks, &params, stream);
   }

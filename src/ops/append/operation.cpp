@@ -70,6 +70,7 @@ class Append final : public Operation {
                            {"kQueryLanes", lanes.query},
                            {"kPageSize", std::max(descriptor_.page_size, 1)},
                            {"kComputeScales", descriptor_.scales != Scales::kTensor},
+                           {"kExponentScales", descriptor_.exponent_scales()},
                            {"kSoftwareFp8", tiles.software_fp8 != 0},
                            {"kRopeDim", descriptor_.rope_dim},
                            {"kRopeInterleaved", descriptor_.rope_interleaved}}}};
