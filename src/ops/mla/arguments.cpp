@@ -126,7 +126,7 @@ void check_extra_keys(const Descriptor& descriptor, const kiln_mla_args& args, i
 }
 
 void check_ends(const Descriptor& descriptor, const kiln_mla_args& args, int device, Axis tokens) {
-  if (descriptor.q_norm && !(std::isnormal(args.q_norm_eps) && args.q_norm_eps > 0)) {
+  if (descriptor.q_norm && (!std::isnormal(args.q_norm_eps) || args.q_norm_eps < 0)) {
     fail(KILN_INVALID_ARGUMENT, "q_norm_eps is {}; pass the model's positive epsilon, such as 1e-6",
          args.q_norm_eps);
   }
