@@ -18,6 +18,9 @@ static_assert(kScorerRegisters + 2 * kAccumulatorRegisters == 3 * 168);
 
 constexpr int kGroupColumns = kValueDim / 2;
 
+// Then a segment's result is written while all three stages of the next one load.
+constexpr bool kRefillsFirst = kSparse;
+
 // Under multicast both blocks' loads write the stage, so both are told.
 KILN_DEVICE void release_stage(StageRing& stages) {
   if constexpr (kMulticast) {
@@ -58,11 +61,13 @@ KILN_DEVICE void accumulate_segments(const Params& params, int warp) {
     if (steps == 0) return;
     Accumulator<kGroupColumns> out;
     out.clear();
-    // Step -1 only refills the stage of the queries.
+    // Step -1 only refills the stage of the queries, and step `steps` that of the next segment's.
+    const int begin = kRefillsFirst && number > 0 ? 0 : -1;
+    const int end = kRefillsFirst && await_segment(number + 1) > 0 ? steps + 1 : steps;
 #pragma unroll 1
-    for (int step = -1; step < steps; ++step) {
+    for (int step = begin; step < end; ++step) {
       scored(stages.stage).wait(stages.parity);
-      if (step >= 0) {
+      if (step >= 0 && step < steps) {
         out.rescale(shared().rescale[stages.stage] + first_row);
         multiply_values(out, stages.stage, first_column);
       }

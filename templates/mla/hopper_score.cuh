@@ -172,14 +172,15 @@ struct Scorer {
   }
 
   KILN_DEVICE void fold_norm_into_scales(const u32* rope) {
-    SquareSums squares;
+    SquareSums squares[2];  // each product waits for the last of its chain
 #pragma unroll
-    for (int step = 0; step < kHeldSteps; ++step) squares.add(q + 4 * step);
+    for (int step = 0; step < kHeldSteps; ++step) squares[step % 2].add(q + 4 * step);
 #pragma unroll
-    for (int step = 0; step < kRopeSteps; ++step) squares.add(rope + 4 * step);
+    for (int step = 0; step < kRopeSteps; ++step) squares[step % 2].add(rope + 4 * step);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      row_scales[half] = normed_scale(params, row_scales[half], squares.of_row(half));
+      const float sum = squares[0].of_row(half, lane) + squares[1].of_row(half, lane);
+      row_scales[half] = normed_scale(params, row_scales[half], sum);
     }
   }
 

@@ -135,7 +135,7 @@ struct Attention {
         for (const auto& pairs : q[tile]) squares.add(pairs);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const float sum = squares.of_row(half);
+          const float sum = squares.of_row(half, lane);
           if (lane % 4 == 0) square_sum(warp, tile * 16 + lane / 4 + 8 * half) = sum;
         }
       }

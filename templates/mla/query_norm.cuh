@@ -1,25 +1,28 @@
 // The queries' RMS norm. It has no weights, so it is a factor on each row's scores.
 #pragma once
 
+#include "common/mma.cuh"
 #include "common/threads.cuh"
 #include "mla/rows.cuh"
 
-// Of the two rows that a lane has a part of in an mma's A operands.
+// Of 16 rows, from an mma's A operands: the diagonal of their product with themselves. That takes an
+// eighth of the instructions that float arithmetic would.
 struct SquareSums {
-  float sums[4] = {};  // one for each register, which keeps the chains short
+  float products[2][4] = {};  // with rows 0 to 7, and with rows 8 to 15
 
   KILN_DEVICE void add(const u32* pairs) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 values = unpack(pairs[i]);
-      sums[i] = __fmaf_rn(values.y, values.y, __fmaf_rn(values.x, values.x, sums[i]));
+    for (int half = 0; half < 2; ++half) {
+      const u32 rows[2] = {pairs[half], pairs[half + 2]};
+      mma(products[half], pairs, rows);
     }
   }
 
-  KILN_DEVICE float of_row(int half) const {
-    float sum = sums[half] + sums[half + 2];
-    sum += __shfl_xor_sync(kAllLanes, sum, 1);
-    return sum + __shfl_xor_sync(kAllLanes, sum, 2);
+  // Of row lane / 4 + 8 x `half`.
+  KILN_DEVICE float of_row(int half, int lane) const {
+    const int row = lane / 4;
+    const float* own = products[half] + 2 * half;
+    return __shfl_sync(kAllLanes, row % 2 == 0 ? own[0] : own[1], 4 * row + row / 2);
   }
 };
 
