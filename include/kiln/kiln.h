@@ -8,5 +8,6 @@
 #include <kiln/attention.h>
 #include <kiln/core.h>
 #include <kiln/moe.h>
+#include <kiln/residual.h>
 
 #endif

@@ -131,6 +131,33 @@ class Op:
         workspace: Tensor | None = None,
         stream: Stream | int | None = None,
     ) -> None: ...
+    @overload  # attn_res
+    def run(
+        self,
+        *,
+        prefix: Tensor,
+        query: Tensor,
+        out: Tensor,
+        y: Tensor | None = None,
+        blocks: Tensor | None = None,
+        summary: Tensor | None = None,
+        summary_lse: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        restart: int = 0,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
+    @overload  # attn_res_summary
+    def run(
+        self,
+        *,
+        blocks: Tensor,
+        queries: Tensor,
+        summaries: Tensor,
+        lse: Tensor,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
     @overload  # route
     def run(
         self,

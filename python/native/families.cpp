@@ -89,6 +89,23 @@ Family moe() {
        FIELD(kRead, shared_weights)});
 }
 
+Family attn_res() {
+  using Args = kiln_attn_res_args;
+  return family<Args, kiln_attn_res_run>(
+      "attn_res", 1,
+      {FIELD(kWritten, prefix), FIELD(kRead, y), FIELD(kRead, blocks), FIELD(kRead, summary),
+       FIELD(kRead, summary_lse), FIELD(kRead, query), FIELD(kRead, norm_weight),
+       FIELD(kWritten, out), FIELD(kInt, restart)});
+}
+
+Family attn_res_summary() {
+  using Args = kiln_attn_res_summary_args;
+  return family<Args, kiln_attn_res_summary_run>(
+      "attn_res_summary", 2,
+      {FIELD(kRead, blocks), FIELD(kRead, queries), FIELD(kWritten, summaries),
+       FIELD(kWritten, lse)});
+}
+
 Family route() {
   using Args = kiln_route_args;
   return family<Args, kiln_route_run>("route", 1,
@@ -115,8 +132,9 @@ Family repack() {
 }  // namespace
 
 const std::vector<Family>& families() {
-  static const std::vector<Family> all = {attention(), mla(),   append(),       merge(),
-                                          moe(),       route(), grouped_gemm(), repack()};
+  static const std::vector<Family> all = {attention(),    mla(),      append(),           merge(),
+                                          moe(),          attn_res(), attn_res_summary(), route(),
+                                          grouped_gemm(), repack()};
   return all;
 }
 

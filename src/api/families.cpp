@@ -61,6 +61,17 @@ kiln_status kiln_merge_run(const kiln_op* op, const kiln_merge_args* args, void*
   return api::run("merge", "kiln_merge_args", op, args, workspace, workspace_bytes, stream);
 }
 
+kiln_status kiln_attn_res_run(const kiln_op* op, const kiln_attn_res_args* args, void* workspace,
+                              size_t workspace_bytes, void* stream) {
+  return api::run("attn_res", "kiln_attn_res_args", op, args, workspace, workspace_bytes, stream);
+}
+
+kiln_status kiln_attn_res_summary_run(const kiln_op* op, const kiln_attn_res_summary_args* args,
+                                      void* workspace, size_t workspace_bytes, void* stream) {
+  return api::run("attn_res_summary", "kiln_attn_res_summary_args", op, args, workspace,
+                  workspace_bytes, stream);
+}
+
 kiln_status kiln_route_run(const kiln_op* op, const kiln_route_args* args, void* workspace,
                            size_t workspace_bytes, void* stream) {
   return api::run("route", "kiln_route_args", op, args, workspace, workspace_bytes, stream);

@@ -24,6 +24,11 @@ namespace kiln::moe {
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }
 
+namespace kiln::attn_res {
+std::unique_ptr<Operation> make_summary_operation(const Json& descriptor);
+std::unique_ptr<Operation> make_operation(const Json& descriptor);
+}  // namespace kiln::attn_res
+
 namespace kiln::route {
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }

@@ -5,6 +5,7 @@
 #include "ops/route/descriptor.h"
 #include "reference/append_problem.h"
 #include "reference/attention_problem.h"
+#include "reference/attn_res_problem.h"
 #include "reference/grouped_gemm_problem.h"
 #include "reference/merge_problem.h"
 #include "reference/mla_problem.h"
@@ -109,6 +110,24 @@ constexpr Family kMoe{
     .limits = [](const Json& workload) { return reference::parse_moe_workload(workload).limits(); },
 };
 
+constexpr Family kAttnRes{
+    .op = "attn_res",
+    .make_problem = reference::make_attn_res_problem,
+    .edge_workloads = reference::attn_res_edge_workloads,
+    .kernels =
+        [](const Json& descriptor) { return reference::residual_kernels("attn_res", descriptor); },
+    .limits = reference::residual_limits,
+};
+
+constexpr Family kAttnResSummary{
+    .op = "attn_res_summary",
+    .make_problem = reference::make_attn_res_summary_problem,
+    .edge_workloads = reference::attn_res_summary_edge_workloads,
+    .kernels =
+        [](const Json& descriptor) { return reference::residual_kernels("attn_res", descriptor); },
+    .limits = reference::residual_limits,
+};
+
 constexpr Family kRoute{
     .op = "route",
     .make_problem =
@@ -148,8 +167,8 @@ constexpr Family kGroupedGemm{
 
 const Family& family_of(const Json& descriptor) {
   const Json& op = descriptor.at("op");
-  for (const Family* family :
-       {&kAttention, &kMla, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
+  for (const Family* family : {&kAttention, &kMla, &kAppend, &kMerge, &kMoe, &kAttnRes,
+                               &kAttnResSummary, &kRoute, &kGroupedGemm}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
   if (op == "repack") {

@@ -5,6 +5,7 @@ import argparse
 import json
 import statistics
 import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import torch
 from attention_peers import attention_settings
 from kiln_program import FOLDER, default_kiln, run_bench
 from moe_peers import moe_settings
-from peer import Row
+from peer import Row, Setting
+from residual_peers import residual_settings
 from timing import median_us
 
 
@@ -46,13 +48,19 @@ def summarize(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line[:200]}"
 
 
+def settings_of(row: Row, with_flex: bool) -> Iterator[Setting]:
+    if row.get("group") == "residual":
+        return residual_settings(row)
+    return moe_settings(row) if "tokens" in row else attention_settings(row, with_flex)
+
+
 def time_peers(row: Row, with_flex: bool, result: Result) -> None:
     """Peers raise errors of many types, and none of them may end the run."""
     quantised = "fp8" in row.get("kv_dtype", "") or row.get("weights", "bf16") != "bf16"
     if "latent_dim" in row or quantised:
         return  # PyTorch has no kernel for the same task.
     try:
-        for setting in moe_settings(row) if "tokens" in row else attention_settings(row, with_flex):
+        for setting in settings_of(row, with_flex):
             try:
                 setting.check(setting.run())
                 us = median_us(setting.run)

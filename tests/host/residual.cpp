@@ -1,0 +1,148 @@
+#include <kiln/residual.h>
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+#include "deploy/model_plan.h"
+#include "driver/context.h"
+#include "ops/operation.h"
+#include "tests/host/fake_tensors.h"
+#include "tests/support/allocations.h"
+#include "tests/support/refusal.h"
+
+namespace kiln::test {
+namespace {
+
+std::unique_ptr<Operation> make_residual(const char* op, const char* changes = "{}") {
+  Json descriptor = {{"op", op}, {"hidden", 128}};
+  descriptor.update(Json::parse(changes));
+  return make_operation(descriptor);
+}
+
+template <typename Args>
+struct Arguments : fake::Tensors {
+  std::unique_ptr<Operation> operation;
+  Args args{};
+
+  DLTensor* floats(const fake::Sizes& shape, const fake::Sizes& strides = {}) {
+    return make(kFloat32, shape, strides);
+  }
+
+  void validate(const Args& given) const {
+    const auto before = allocation_count();
+    const Limits limits = operation->validate(&given, fake::kDevice);
+    CHECK(allocation_count() == before);
+    CHECK(limits.max_tokens == 5);
+  }
+
+  template <typename Member, typename Value>
+  void with(Member Args::* member, Value value) const {
+    Args changed = args;
+    changed.*member = value;
+    validate(changed);
+  }
+};
+
+// Those of the residual families, for a small dense model with `fields`.
+ModelPlan plan_residuals(const char* fields, const ModelOptions& options = {}) {
+  Json model = Json::parse(R"({"hidden_size": 2560, "num_attention_heads": 20,
+                               "num_hidden_layers": 30, "rms_norm_eps": 1e-5})");
+  model.update(Json::parse(fields));
+  ModelPlan plan = plan_model(ModelConfig(model), options);
+  std::erase_if(plan.descriptors, [](const Json& each) { return !each.contains("norm_eps"); });
+  return plan;
+}
+
+}  // namespace
+
+TEST_CASE("residual descriptors parse to themselves, and have legal configs", "[residual]") {
+  const char* op = GENERATE("attn_res", "attn_res_summary");
+  const Target target = arch_target(GENERATE("sm_80", "sm_86", "sm_90a", "sm_120"));
+  for (const int hidden : {64, 1088, 7168, 8192, 16384}) {
+    Json changes = {{"hidden", hidden}};
+    if (std::string_view(op) == "attn_res_summary")
+      changes["max_blocks"] = std::min(65536 / hidden, 16);
+    INFO(op << changes << " on " << target.arch);
+    const auto operation = make_residual(op, changes.dump().c_str());
+    CHECK(make_operation(operation->descriptor())->descriptor() == operation->descriptor());
+    for (std::size_t bucket = 0; bucket < operation->buckets().size(); ++bucket) {
+      CHECK(operation->bucket_for(
+                {.max_tokens = operation->buckets()[bucket].workload["tokens"]}) == bucket);
+      const std::vector<Config> configs = operation->candidates(bucket, target);
+      REQUIRE(!configs.empty());
+      for (const Config& config : configs) {
+        for (const KernelSpec& spec : operation->kernels(config, target)) {
+          CHECK(spec.shared_bytes <= target.shared_bytes_per_block);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("residual descriptors name what they refuse", "[residual][descriptor]") {
+  CHECK_REFUSED(make_residual("attn_res", R"({"hidden": 100})"), invalid("hidden", "64"));
+  CHECK_REFUSED(make_residual("attn_res", R"({"norm_eps": 0})"), invalid("norm_eps"));
+  CHECK_REFUSED(make_residual("attn_res", R"({"max_blocks": 4})"), invalid("max_blocks"));
+  CHECK_REFUSED(make_residual("attn_res_summary", R"({"hidden": 16384})"),
+                unsupported("hidden", "max_blocks"));
+}
+
+TEST_CASE_METHOD(Arguments<kiln_attn_res_args>, "attn_res' arguments are checked",
+                 "[residual][arguments]") {
+  using Args = kiln_attn_res_args;
+  operation = make_residual("attn_res");
+  args = {.prefix = bf16({5, 128}),
+          .blocks = bf16({5, 3, 128}),
+          .query = floats({128}),
+          .out = bf16({5, 128})};
+  validate(args);
+  with(&Args::blocks, bf16({5, 0, 128}));
+  CHECK_REFUSED(with(&Args::prefix, nullptr), invalid("prefix is NULL"));
+  CHECK_REFUSED(with(&Args::restart, 1), invalid("y is NULL"));
+  CHECK_REFUSED(with(&Args::restart, 2), invalid("restart is 2"));
+  CHECK_REFUSED(with(&Args::query, bf16({128})), invalid("query", "float32"));
+  CHECK_REFUSED(with(&Args::out, bf16({6, 128})), invalid("out", "tokens = 5"));
+  CHECK_REFUSED(with(&Args::blocks, bf16({5, 3, 128}, {400, 132, 1})),
+                invalid("blocks", "16 bytes"));
+  CHECK_REFUSED(with(&Args::summary, args.out), invalid("blocks is set"));
+  CHECK_REFUSED(with(&Args::summary_lse, floats({5})), invalid("summary_lse is set"));
+  args.blocks = nullptr;
+  args.summary = bf16({5, 128}, {1024, 1});
+  CHECK_REFUSED(validate(args), invalid("summary_lse is NULL"));
+  with(&Args::summary_lse, floats({5}, {8}));
+}
+
+TEST_CASE_METHOD(Arguments<kiln_attn_res_summary_args>, "attn_res_summary's arguments are checked",
+                 "[residual][arguments]") {
+  using Args = kiln_attn_res_summary_args;
+  operation = make_residual("attn_res_summary");
+  args = {.blocks = bf16({5, 3, 128}),
+          .queries = floats({6, 128}),
+          .summaries = bf16({5, 6, 128}),
+          .lse = floats({5, 6}, {1, 5})};
+  validate(args);
+  CHECK_REFUSED(with(&Args::blocks, bf16({5, 9, 128})), invalid("9 blocks", "1 to 8"));
+  CHECK_REFUSED(with(&Args::blocks, bf16({5, 0, 128})), invalid("0 blocks"));
+  CHECK_REFUSED(with(&Args::queries, floats({7, 128})), invalid("summaries", "queries = 7"));
+  CHECK_REFUSED(with(&Args::lse, floats({5, 6}, {0, 1})), invalid("lse overlaps"));
+}
+
+TEST_CASE("a model's config names its residual operations", "[residual][deploy]") {
+  const auto canonical = [](const char* op, Json changes) {
+    changes.update({{"hidden", 2560}, {"norm_eps", 1e-5}});
+    return make_residual(op, changes.dump().c_str())->descriptor();
+  };
+  using List = std::vector<Json>;
+  CHECK(plan_residuals("{}").descriptors.empty());
+  CHECK(plan_residuals(R"({"attn_res_block_size": 12})", {.tensor_parallel = 4}).descriptors ==
+        List{canonical("attn_res", Json::object()),
+             canonical("attn_res_summary", {{"max_blocks", 3}})});
+
+  for (const char* unserved : {R"({"n_layers_per_attn_res_block": 6})"}) {
+    const ModelPlan plan = plan_residuals(unserved);
+    CHECK(plan.descriptors.empty());
+    CHECK(plan.unserved.size() == 1);
+  }
+}
+
+}  // namespace kiln::test
