@@ -35,12 +35,38 @@ typedef struct kiln_attn_res_summary_args {
   const DLTensor* lse;       /* written: float32 [tokens, queries], natural logs, any strides */
 } kiln_attn_res_summary_args;
 
+/* Manifold-constrained hyper-connections. `y` updates the streams, by `post` and `comb`. Then
+ * `weight` replaces the coefficients with the next sublayer's, and the streams are mixed. */
+typedef struct kiln_mhc_args {
+  size_t size;
+  const DLTensor* streams; /* [tokens, 4, hidden] */
+  const DLTensor* y;       /* optional: [tokens, hidden] */
+  /* The coefficients are float32, and carry over from run to run. */
+  const DLTensor* pre;  /* "single_pass": [tokens, 4]; mixes `out` before it is replaced */
+  const DLTensor* post; /* [tokens, 4] */
+  const DLTensor* comb; /* [tokens, 4, 4], from source stream to new stream */
+  /* Optional, together, and float32: [24, 4 * hidden], [3] and [24]. For the head of a two-pass
+   * model they are [4, 4 * hidden], [1] and [4], and the coefficients stay. */
+  const DLTensor* weight;
+  const DLTensor* scale;
+  const DLTensor* bias;
+  const DLTensor* norm_weight; /* [hidden]; NULL: `out` is not normalised */
+  const DLTensor*
+      out; /* [tokens, hidden]; without `weight`, optional in one pass and NULL in two */
+  /* Optional, together, with "fp8_scales": `out` as E4M3 [tokens, hidden], and its float32 scales
+   * [tokens, hidden / 128], with any strides. */
+  const DLTensor* out_fp8;
+  const DLTensor* out_scales;
+} kiln_mhc_args;
+
 KILN_API kiln_status kiln_attn_res_run(const kiln_op* op, const kiln_attn_res_args* args,
                                        void* workspace, size_t workspace_bytes, void* stream);
 KILN_API kiln_status kiln_attn_res_summary_run(const kiln_op* op,
                                                const kiln_attn_res_summary_args* args,
                                                void* workspace, size_t workspace_bytes,
                                                void* stream);
+KILN_API kiln_status kiln_mhc_run(const kiln_op* op, const kiln_mhc_args* args, void* workspace,
+                                  size_t workspace_bytes, void* stream);
 
 #ifdef __cplusplus
 }

@@ -158,6 +158,25 @@ class Op:
         workspace: Tensor | None = None,
         stream: Stream | int | None = None,
     ) -> None: ...
+    @overload  # mhc
+    def run(
+        self,
+        *,
+        streams: Tensor,
+        y: Tensor | None = None,
+        pre: Tensor | None = None,
+        post: Tensor | None = None,
+        comb: Tensor | None = None,
+        weight: Tensor | None = None,
+        scale: Tensor | None = None,
+        bias: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        out: Tensor | None = None,
+        out_fp8: Tensor | None = None,
+        out_scales: Tensor | None = None,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
     @overload  # route
     def run(
         self,

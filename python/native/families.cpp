@@ -106,6 +106,16 @@ Family attn_res_summary() {
        FIELD(kWritten, lse)});
 }
 
+Family mhc() {
+  using Args = kiln_mhc_args;
+  return family<Args, kiln_mhc_run>(
+      "mhc", 2,
+      {FIELD(kWritten, streams), FIELD(kRead, y), FIELD(kWritten, pre), FIELD(kWritten, post),
+       FIELD(kWritten, comb), FIELD(kRead, weight), FIELD(kRead, scale), FIELD(kRead, bias),
+       FIELD(kRead, norm_weight), FIELD(kWritten, out), FIELD(kWritten, out_fp8),
+       FIELD(kWritten, out_scales)});
+}
+
 Family route() {
   using Args = kiln_route_args;
   return family<Args, kiln_route_run>("route", 1,
@@ -132,9 +142,9 @@ Family repack() {
 }  // namespace
 
 const std::vector<Family>& families() {
-  static const std::vector<Family> all = {attention(),    mla(),      append(),           merge(),
-                                          moe(),          attn_res(), attn_res_summary(), route(),
-                                          grouped_gemm(), repack()};
+  static const std::vector<Family> all = {
+      attention(),        mla(), append(), merge(),        moe(),   attn_res(),
+      attn_res_summary(), mhc(), route(),  grouped_gemm(), repack()};
   return all;
 }
 

@@ -29,12 +29,31 @@ void add_attn_res(const ModelConfig& model, const ServingSettings& settings, Mod
   found.layers.push_back({.name = "summaries of attention residuals", .operations = {summary}});
 }
 
+void add_mhc(const ModelConfig& model, const ServingSettings& settings, ModelLayers& found) {
+  const int streams = model.count({"hc_mult"}).value_or(1);
+  if (streams <= 1) return;
+  const auto rounds = model.count({"hc_sinkhorn_iters"});
+  if (!rounds) {
+    found.unserved.push_back(
+        fmt::format("hyper-connections without hc_sinkhorn_iters ({})", model.quote({"hc_mult"})));
+    return;
+  }
+  Json descriptor = descriptor_of("mhc", model, settings);
+  // No field says so.
+  const bool single_pass = model.text({"model_type"}).value_or("").starts_with("deepseek_v41");
+  descriptor.update(
+      {{"streams", streams}, {"sinkhorn_rounds", *rounds}, {"single_pass", single_pass}});
+  if (const auto eps = model.number({"hc_eps"})) descriptor["eps"] = *eps;
+  found.layers.push_back({.name = "mHC", .operations = {descriptor}});
+}
+
 }  // namespace
 
 void add_residual_layers(const ModelConfig& model, const ServingSettings& settings,
                          ModelLayers& found) {
   const std::size_t before = found.layers.size();
   add_attn_res(model, settings, found);
+  add_mhc(model, settings, found);
   if (settings.batch_invariant && found.layers.size() > before) {
     found.notes.push_back(
         fmt::format("batch invariance does not extend to the {}", found.layers[before].name));

@@ -24,6 +24,7 @@ constexpr std::array kFamilies = {Family{"attention", attention::make_operation}
                                   Family{"moe", moe::make_operation},
                                   Family{"attn_res", attn_res::make_operation},
                                   Family{"attn_res_summary", attn_res::make_summary_operation},
+                                  Family{"mhc", mhc::make_operation},
                                   Family{"route", route::make_operation},
                                   Family{"grouped_gemm", grouped_gemm::make_operation},
                                   Family{"repack", repack::make_operation}};

@@ -29,6 +29,10 @@ std::unique_ptr<Operation> make_summary_operation(const Json& descriptor);
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }  // namespace kiln::attn_res
 
+namespace kiln::mhc {
+std::unique_ptr<Operation> make_operation(const Json& descriptor);
+}
+
 namespace kiln::route {
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }

@@ -8,6 +8,7 @@
 #include "reference/attn_res_problem.h"
 #include "reference/grouped_gemm_problem.h"
 #include "reference/merge_problem.h"
+#include "reference/mhc_problem.h"
 #include "reference/mla_problem.h"
 #include "reference/moe_problem.h"
 #include "reference/route_problem.h"
@@ -128,6 +129,15 @@ constexpr Family kAttnResSummary{
     .limits = reference::residual_limits,
 };
 
+constexpr Family kMhc{
+    .op = "mhc",
+    .make_problem = reference::make_mhc_problem,
+    .edge_workloads = reference::mhc_edge_workloads,
+    .kernels =
+        [](const Json& descriptor) { return reference::residual_kernels("mhc", descriptor); },
+    .limits = reference::residual_limits,
+};
+
 constexpr Family kRoute{
     .op = "route",
     .make_problem =
@@ -168,7 +178,7 @@ constexpr Family kGroupedGemm{
 const Family& family_of(const Json& descriptor) {
   const Json& op = descriptor.at("op");
   for (const Family* family : {&kAttention, &kMla, &kAppend, &kMerge, &kMoe, &kAttnRes,
-                               &kAttnResSummary, &kRoute, &kGroupedGemm}) {
+                               &kAttnResSummary, &kMhc, &kRoute, &kGroupedGemm}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
   if (op == "repack") {

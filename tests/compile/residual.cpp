@@ -16,6 +16,8 @@ TEST_CASE("the residual operations compile without spills", "[residual]") {
   for (const char* descriptor : {
            R"({"op": "attn_res", "hidden": 7168})",
            R"({"op": "attn_res_summary", "hidden": 7168})",
+           R"({"op": "mhc", "hidden": 7168, "fp8_scales": "exact"})",
+           R"({"op": "mhc", "dtype": "fp16", "hidden": 4096, "single_pass": true})",
        }) {
     const auto operation = make_operation(Json::parse(descriptor));
     const std::vector<KernelSpec> own = plan_serving(store, *operation, target).specs;

@@ -43,6 +43,8 @@ struct ResidualFixture : GpuFixture {
 };
 
 constexpr const char* kAttnRes = R"({"op": "attn_res", "hidden": 7168})";
+constexpr const char* kMhc = R"({"op": "mhc", "hidden": 4096})";
+constexpr const char* kSinglePassMhc = R"({"op": "mhc", "hidden": 7168, "single_pass": true})";
 
 }  // namespace
 
@@ -59,6 +61,17 @@ TEST_CASE_METHOD(ResidualFixture, "every attn_res_summary candidate is right",
                R"({"op": "attn_res_summary", "dtype": "fp16", "hidden": 1088, "max_blocks": 11})",
                R"({"op": "attn_res_summary", "hidden": 64, "max_blocks": 1})",
                R"({"op": "attn_res_summary", "hidden": 16384, "max_blocks": 2})"});
+}
+
+TEST_CASE_METHOD(ResidualFixture, "every mhc candidate is right", "[residual][mhc][edges]") {
+  check_edges(
+      {kMhc, kSinglePassMhc,
+       R"({"op": "mhc", "dtype": "fp16", "hidden": 1088, "sinkhorn_rounds": 2, "eps": 0.01})",
+       R"({"op": "mhc", "hidden": 384, "fp8_scales": "exact"})",
+       R"({"op": "mhc", "hidden": 384, "single_pass": true, "fp8_scales": "power_of_two"})",
+       R"({"op": "mhc", "dtype": "fp16", "hidden": 64, "single_pass": true})"});
+  check_out_may_be_y<kiln_mhc_args>(kMhc);
+  check_out_may_be_y<kiln_mhc_args>(kSinglePassMhc);
 }
 
 }  // namespace kiln::test

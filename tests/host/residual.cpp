@@ -56,7 +56,7 @@ ModelPlan plan_residuals(const char* fields, const ModelOptions& options = {}) {
 }  // namespace
 
 TEST_CASE("residual descriptors parse to themselves, and have legal configs", "[residual]") {
-  const char* op = GENERATE("attn_res", "attn_res_summary");
+  const char* op = GENERATE("attn_res", "attn_res_summary", "mhc");
   const Target target = arch_target(GENERATE("sm_80", "sm_86", "sm_90a", "sm_120"));
   for (const int hidden : {64, 1088, 7168, 8192, 16384}) {
     Json changes = {{"hidden", hidden}};
@@ -85,6 +85,10 @@ TEST_CASE("residual descriptors name what they refuse", "[residual][descriptor]"
   CHECK_REFUSED(make_residual("attn_res", R"({"max_blocks": 4})"), invalid("max_blocks"));
   CHECK_REFUSED(make_residual("attn_res_summary", R"({"hidden": 16384})"),
                 unsupported("hidden", "max_blocks"));
+  CHECK_REFUSED(make_residual("mhc", R"({"streams": 8})"), unsupported("streams", "4"));
+  CHECK_REFUSED(make_residual("mhc", R"({"hidden": 64, "fp8_scales": "exact"})"),
+                invalid("hidden", "128"));
+  CHECK_REFUSED(make_residual("mhc", R"({"sinkhorn_rounds": 0})"), invalid("sinkhorn_rounds"));
 }
 
 TEST_CASE_METHOD(Arguments<kiln_attn_res_args>, "attn_res' arguments are checked",
@@ -127,6 +131,42 @@ TEST_CASE_METHOD(Arguments<kiln_attn_res_summary_args>, "attn_res_summary's argu
   CHECK_REFUSED(with(&Args::lse, floats({5, 6}, {0, 1})), invalid("lse overlaps"));
 }
 
+TEST_CASE_METHOD(Arguments<kiln_mhc_args>, "mhc's arguments are checked", "[residual][arguments]") {
+  using Args = kiln_mhc_args;
+  operation = make_residual("mhc");
+  args = {.streams = bf16({5, 4, 128}), .post = floats({5, 4}), .comb = floats({5, 4, 4})};
+  CHECK_REFUSED(validate(args), invalid("nothing to do"));
+  args.y = bf16({5, 128});
+  validate(args);
+  CHECK_REFUSED(with(&Args::out, args.y), invalid("out is set", "weight"));
+  CHECK_REFUSED(with(&Args::norm_weight, bf16({128})), invalid("norm_weight is set"));
+  CHECK_REFUSED(with(&Args::comb, nullptr), invalid("comb is NULL"));
+  CHECK_REFUSED(with(&Args::pre, args.post), invalid("pre is set", "single_pass"));
+  CHECK_REFUSED(with(&Args::streams, bf16({5, 4, 128}, {128, 8, 1})), invalid("streams overlaps"));
+
+  args.weight = floats({24, 512});
+  args.scale = floats({3});
+  args.bias = floats({24});
+  CHECK_REFUSED(validate(args), invalid("out is NULL"));
+  args.out = args.y;
+  validate(args);
+  CHECK_REFUSED(with(&Args::weight, floats({20, 512})), invalid("20 rows", "24"));
+  CHECK_REFUSED(with(&Args::weight, floats({4, 512})), invalid("scale", "scales = 1"));
+  CHECK_REFUSED(with(&Args::weight, nullptr), invalid("scale is set"));
+
+  args.out_fp8 = make(kFloat8E4m3, {5, 128});
+  CHECK_REFUSED(validate(args), invalid("out_fp8 is set", "fp8_scales"));
+  operation = make_residual("mhc", R"({"fp8_scales": "power_of_two"})");
+  CHECK_REFUSED(validate(args), invalid("out_scales is NULL"));
+  with(&Args::out_scales, floats({5, 1}));
+  args.out_fp8 = nullptr;
+
+  operation = make_residual("mhc", R"({"single_pass": true})");
+  CHECK_REFUSED(validate(args), invalid("pre is NULL"));
+  with(&Args::pre, floats({5, 4}));
+  CHECK_REFUSED(with(&Args::weight, floats({4, 512})), invalid("4 rows"));
+}
+
 TEST_CASE("a model's config names its residual operations", "[residual][deploy]") {
   const auto canonical = [](const char* op, Json changes) {
     changes.update({{"hidden", 2560}, {"norm_eps", 1e-5}});
@@ -137,8 +177,13 @@ TEST_CASE("a model's config names its residual operations", "[residual][deploy]"
   CHECK(plan_residuals(R"({"attn_res_block_size": 12})", {.tensor_parallel = 4}).descriptors ==
         List{canonical("attn_res", Json::object()),
              canonical("attn_res_summary", {{"max_blocks", 3}})});
+  CHECK(plan_residuals(R"({"hc_mult": 4, "hc_sinkhorn_iters": 10, "hc_eps": 1e-4})").descriptors ==
+        List{canonical("mhc", {{"sinkhorn_rounds", 10}, {"eps", 1e-4}})});
+  CHECK(plan_residuals(R"({"hc_mult": 4, "hc_sinkhorn_iters": 20, "model_type": "deepseek_v41"})")
+            .descriptors == List{canonical("mhc", {{"single_pass", true}})});
 
-  for (const char* unserved : {R"({"n_layers_per_attn_res_block": 6})"}) {
+  for (const char* unserved : {R"({"hc_mult": 4})", R"({"hc_mult": 2, "hc_sinkhorn_iters": 20})",
+                               R"({"n_layers_per_attn_res_block": 6})"}) {
     const ModelPlan plan = plan_residuals(unserved);
     CHECK(plan.descriptors.empty());
     CHECK(plan.unserved.size() == 1);

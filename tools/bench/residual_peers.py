@@ -50,7 +50,50 @@ def attn_res_case(row: Row) -> Case:
     return Case(formula)
 
 
-CASES = {"attn_res": attn_res_case}
+def sinkhorn(logits: Tensor, rounds: int) -> Tensor:
+    matrix = logits.softmax(-1) + EPS
+    for axis in [-2] + [-1, -2] * (rounds - 1):
+        matrix = matrix / (matrix.sum(axis, keepdim=True) + EPS)
+    return matrix
+
+
+def mhc_case(row: Row) -> Case:
+    tokens, hidden, dtype = row["tokens"], row["hidden"], dtype_of(row)
+    single_pass = row.get("single_pass", False)
+    streams, y = normal(tokens, STREAMS, hidden, dtype=dtype), normal(tokens, hidden, dtype=dtype)
+    pre, post, comb = normal(tokens, 4), normal(tokens, 4), normal(tokens, 4, 4)
+    weight = normal(24, STREAMS * hidden, std=(STREAMS * hidden) ** -0.5)
+    scale, bias, norm_weight = normal(3), normal(24), normal(hidden, dtype=dtype)
+
+    def formula() -> Results:
+        carried = (comb[..., None] * streams[:, :, None]).sum(1)
+        updated = (post[..., None] * y[:, None] + carried).to(dtype)
+        sums = rms(updated.flatten(1).float()) @ weight.T
+        new_pre = (scale[0] * sums[:, :4] + bias[:4]).sigmoid() + EPS
+        new_post = 2 * (scale[1] * sums[:, 4:8] + bias[4:8]).sigmoid()
+        new_comb = sinkhorn((scale[2] * sums[:, 8:] + bias[8:]).view(-1, 4, 4), 20)
+        mixed = ((pre if single_pass else new_pre)[..., None] * updated).sum(1)
+        return (rms(mixed) * norm_weight).to(dtype), updated, new_post, new_comb, new_pre
+
+    if single_pass:
+        return Case(formula)
+
+    from transformers.models.deepseek_v4 import modeling_deepseek_v4 as model
+
+    connection = model.DeepseekV4HyperConnection(model.DeepseekV4Config(hidden_size=hidden))
+    connection.fn.data, connection.scale.data, connection.base.data = weight, scale, bias
+    norm = model.DeepseekV4RMSNorm(hidden, EPS)
+    norm.weight.data = norm_weight
+
+    def transformers() -> Results:
+        updated = post.to(dtype)[..., None] * y[:, None] + comb.to(dtype).mT @ streams
+        new_post, new_comb, mixed = connection(updated[None])
+        return norm(mixed[0]), updated, new_post[0], new_comb[0]
+
+    return Case(formula, transformers)
+
+
+CASES = {"attn_res": attn_res_case, "mhc": mhc_case}
 
 
 def residual_settings(row: Row) -> Iterator[Setting]:

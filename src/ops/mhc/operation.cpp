@@ -1,0 +1,136 @@
+#include <algorithm>
+
+#include "ops/families.h"
+#include "ops/mhc/arguments.h"
+#include "ops/mhc/tiles.h"
+#include "ops/residual/token_operation.h"
+#include "ops/resources.h"
+
+namespace kiln::mhc {
+namespace {
+
+using residual::data_or_null;
+using residual::rows_of;
+
+int slices_of(const Descriptor& descriptor, int slice_warps) {
+  return ceil_div(descriptor.hidden, 32 * slice_warps);
+}
+
+class MhcLauncher final : public Launcher {
+ public:
+  MhcLauncher(const Descriptor& descriptor, const Tiles& tiles, std::span<const Kernel> loaded,
+              const Target& target)
+      : descriptor_(descriptor),
+        update_(loaded[0]),
+        finish_(loaded[1]),
+        slices_(slices_of(descriptor, tiles.slice_warps)),
+        most_blocks_per_slice_(std::max(target.sm_count * tiles.blocks_per_sm / slices_, 1)),
+        coefficient_tokens_(static_cast<int>(finish_.threads) / tiles.token_lanes) {}
+
+  void launch(const void* untyped, CUdeviceptr workspace, const Stream& stream) const override {
+    const auto& args = *static_cast<const kiln_mhc_args*>(untyped);
+    const auto tokens = static_cast<int>(args.streams->shape[0]);
+    if (tokens == 0) return;
+    const int weight_rows = args.weight == nullptr ? 0 : static_cast<int>(args.weight->shape[0]);
+    const Params params{
+        .streams = rows_of(args.streams),
+        .y = rows_of(args.y),
+        .out = rows_of(args.out),
+        .out_fp8 = rows_of<unsigned char>(args.out_fp8),
+        .out_scales = rows_of<float>(args.out_scales),
+        .pre = rows_of<float>(args.pre),
+        .post = rows_of<float>(args.post),
+        .comb = rows_of<float>(args.comb),
+        .weight = rows_of<float>(args.weight),
+        .scale = data_or_null<float>(args.scale),
+        .bias = data_or_null<float>(args.bias),
+        .norm_weight = data_or_null(args.norm_weight),
+        .partials = WorkspaceCarver(workspace).take<float>(0),
+        .tokens = tokens,
+        .weight_rows = weight_rows,
+        .coefficient_blocks = weight_rows == kLogits ? ceil_div(tokens, coefficient_tokens_) : 0,
+        .sinkhorn_rounds = descriptor_.sinkhorn_rounds,
+        .norm_eps = static_cast<float>(descriptor_.norm_eps),
+        .eps = static_cast<float>(descriptor_.eps),
+        .power_of_two_scales = descriptor_.fp8_scales == "power_of_two"};
+    update_.launch(slices_ * std::min(ceil_div(tokens, kStepTokens), most_blocks_per_slice_),
+                   &params, stream);
+
+    const bool has_rows = (descriptor_.single_pass ? args.norm_weight : args.out) != nullptr ||
+                          args.out_fp8 != nullptr;
+    const int blocks = params.coefficient_blocks + (has_rows ? tokens : 0);
+    if (blocks > 0) finish_.launch(blocks, &params, stream);
+  }
+
+ private:
+  Descriptor descriptor_;
+  Kernel update_, finish_;
+  int slices_;
+  int most_blocks_per_slice_;
+  int coefficient_tokens_;  // of one block
+};
+
+class Mhc final : public residual::TokenOperation<Descriptor, kiln_mhc_args> {
+ public:
+  using TokenOperation::TokenOperation;
+
+  [[nodiscard]] int template_version() const override { return 1; }
+
+  [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
+                                                const Target& target) const override {
+    const Tiles tiles = legal_tiles(config, target);
+    const Constant hidden{"kHidden", parsed().hidden};
+    const Constant single_pass{"kSinglePass", parsed().single_pass};
+    return {{.entry = "mhc_update",
+             .template_path = "mhc/update.cu",
+             .element = parsed().dtype,
+             .threads = tiles.layout().columns,
+             .shared_bytes = tiles.layout().bytes(),
+             .constants = {hidden,
+                           single_pass,
+                           {"kStages", tiles.stages},
+                           {"kBlocksPerSm", tiles.blocks_per_sm},
+                           {"kEvictEarly", tiles.evict_early == 1}}},
+            {.entry = "mhc_finish",
+             .template_path = "mhc/finish.cu",
+             .element = parsed().dtype,
+             .threads = residual::threads_for_row(parsed().hidden, tiles.lane_chunks),
+             .constants = {hidden,
+                           single_pass,
+                           {"kSlices", slices_of(parsed(), tiles.slice_warps)},
+                           {"kCastsToFp8", parsed().casts_to_fp8()},
+                           {"kTokenLanes", tiles.token_lanes}}}};
+  }
+
+  [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
+                                                   std::span<const Kernel> loaded,
+                                                   const Target& target) const override {
+    return std::make_unique<MhcLauncher>(parsed(), legal_tiles(config, target), loaded, target);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
+                                            const Target& /*target*/) const override {
+    WorkspaceCarver carver(0);
+    carver.take<float>(limits.max_tokens * slices_of(parsed(), kLeastSliceWarps) * kPartialFloats);
+    return carver.bytes();
+  }
+
+ private:
+  [[nodiscard]] std::vector<Config> guesses(residual::TokenBucket bucket,
+                                            const Target& target) const override {
+    std::vector<Config> configs;
+    for (const Tiles& tiles : guess_tiles(parsed(), bucket, target)) {
+      configs.push_back(to_config(tiles));
+    }
+    return configs;
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Operation> make_operation(const Json& descriptor) {
+  const Descriptor parsed = parse_descriptor(descriptor);
+  return std::make_unique<Mhc>(parsed, canonical_json(parsed));
+}
+
+}  // namespace kiln::mhc

@@ -1,0 +1,66 @@
+#include "ops/mhc/tiles.h"
+
+#include <array>
+#include <bit>
+
+#include "ops/resources.h"
+#include "ops/tile_fields.h"
+
+namespace kiln::mhc {
+namespace {
+
+// The weights take 96 registers a thread.
+constexpr int kWarpsPerSm = 8;
+
+constexpr std::array<TileField<Tiles>, 6> kTileFields = {{
+    {"slice_warps", &Tiles::slice_warps, kLeastSliceWarps, 12},
+    {"stages", &Tiles::stages, 2, 8},
+    {"blocks_per_sm", &Tiles::blocks_per_sm, 1, 6},
+    {"evict_early", &Tiles::evict_early, 0, 1},
+    {"lane_chunks", &Tiles::lane_chunks, 1, 8},
+    {"token_lanes", &Tiles::token_lanes, 8, 32},
+}};
+
+bool fits(const Tiles& tiles, const Target& target) {
+  return tiles.layout().bytes() <= shared_bytes_for_each(tiles.blocks_per_sm, target);
+}
+
+}  // namespace
+
+Config to_config(const Tiles& tiles) {
+  Config config;
+  write_tiles<Tiles>(tiles, kTileFields, "", config);
+  return config;
+}
+
+Tiles legal_tiles(const Config& config, const Target& target) {
+  const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
+  refuse_unknown_fields(config, to_config(tiles));
+  if (!std::has_single_bit(static_cast<unsigned>(tiles.token_lanes))) {
+    fail(KILN_INVALID_ARGUMENT, "the config is illegal: token_lanes must be 8, 16 or 32");
+  }
+  if (!fits(tiles, target)) {
+    fail(KILN_INVALID_ARGUMENT, "the config is illegal: its stages exceed the shared memory");
+  }
+  return tiles;
+}
+
+std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBucket bucket,
+                               const Target& target) {
+  const bool many = bucket == residual::kManyTokens;
+  const auto guess = [&](int slice_warps, int stages, int row_threads) {
+    Tiles tiles{.slice_warps = slice_warps,
+                .stages = stages,
+                .blocks_per_sm = kWarpsPerSm / slice_warps,
+                .evict_early = many ? 1 : 0,
+                .lane_chunks = residual::lane_chunks_for_row(descriptor.hidden, row_threads),
+                .token_lanes = many ? 8 : 32};
+    while (!fits(tiles, target)) --tiles.stages;
+    return tiles;
+  };
+  if (bucket == residual::kTokens16) return {guess(2, 2, 512), guess(4, 2, 512)};
+  if (bucket == residual::kTokens256) return {guess(4, 3, 512), guess(8, 3, 512)};
+  return {guess(8, 4, 256), guess(7, 4, 256), guess(4, 4, 256)};
+}
+
+}  // namespace kiln::mhc
