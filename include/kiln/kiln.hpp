@@ -124,6 +124,12 @@ class Op {
     throw_on_failure(kiln_mhc_run(get(), &args, workspace, workspace_bytes, stream));
   }
 
+  void run(kiln_hyper_connection_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_hyper_connection_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
   void run(kiln_grouped_gemm_args args, void* workspace, std::size_t workspace_bytes,
            void* stream) const {
     args.size = sizeof args;

@@ -59,6 +59,20 @@ typedef struct kiln_mhc_args {
   const DLTensor* out_scales;
 } kiln_mhc_args;
 
+/* Hyper-connections. Combine adds `y` to each stream, times its `inject`. Then Mix gates the
+ * normalised streams into `out`, and replaces `inject` with the next sublayer's. */
+typedef struct kiln_hyper_connection_args {
+  size_t size;
+  const DLTensor* streams;       /* [tokens, 4, hidden] */
+  const DLTensor* y;             /* [tokens, hidden]; NULL: no Combine */
+  const DLTensor* inject;        /* with `y` or `inject_weight`: float32 [tokens, 4] */
+  const DLTensor* out;           /* [tokens, hidden]; NULL: no Mix, and no weights */
+  const DLTensor* norm_weight;   /* [4 * hidden] */
+  const DLTensor* down_weight;   /* [rank, 4 * hidden] */
+  const DLTensor* up_weight;     /* [4 * hidden, rank] */
+  const DLTensor* inject_weight; /* [4, 4 * hidden]; NULL: `inject` stays */
+} kiln_hyper_connection_args;
+
 KILN_API kiln_status kiln_attn_res_run(const kiln_op* op, const kiln_attn_res_args* args,
                                        void* workspace, size_t workspace_bytes, void* stream);
 KILN_API kiln_status kiln_attn_res_summary_run(const kiln_op* op,
@@ -67,6 +81,10 @@ KILN_API kiln_status kiln_attn_res_summary_run(const kiln_op* op,
                                                void* stream);
 KILN_API kiln_status kiln_mhc_run(const kiln_op* op, const kiln_mhc_args* args, void* workspace,
                                   size_t workspace_bytes, void* stream);
+KILN_API kiln_status kiln_hyper_connection_run(const kiln_op* op,
+                                               const kiln_hyper_connection_args* args,
+                                               void* workspace, size_t workspace_bytes,
+                                               void* stream);
 
 #ifdef __cplusplus
 }

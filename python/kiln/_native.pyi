@@ -177,6 +177,21 @@ class Op:
         workspace: Tensor | None = None,
         stream: Stream | int | None = None,
     ) -> None: ...
+    @overload  # hyper_connection
+    def run(
+        self,
+        *,
+        streams: Tensor,
+        y: Tensor | None = None,
+        inject: Tensor | None = None,
+        out: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        down_weight: Tensor | None = None,
+        up_weight: Tensor | None = None,
+        inject_weight: Tensor | None = None,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
     @overload  # route
     def run(
         self,

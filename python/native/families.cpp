@@ -116,6 +116,15 @@ Family mhc() {
        FIELD(kWritten, out_scales)});
 }
 
+Family hyper_connection() {
+  using Args = kiln_hyper_connection_args;
+  return family<Args, kiln_hyper_connection_run>(
+      "hyper_connection", 2,
+      {FIELD(kWritten, streams), FIELD(kRead, y), FIELD(kWritten, inject), FIELD(kWritten, out),
+       FIELD(kRead, norm_weight), FIELD(kRead, down_weight), FIELD(kRead, up_weight),
+       FIELD(kRead, inject_weight)});
+}
+
 Family route() {
   using Args = kiln_route_args;
   return family<Args, kiln_route_run>("route", 1,
@@ -143,8 +152,8 @@ Family repack() {
 
 const std::vector<Family>& families() {
   static const std::vector<Family> all = {
-      attention(),        mla(), append(), merge(),        moe(),   attn_res(),
-      attn_res_summary(), mhc(), route(),  grouped_gemm(), repack()};
+      attention(),        mla(), append(),           merge(), moe(),          attn_res(),
+      attn_res_summary(), mhc(), hyper_connection(), route(), grouped_gemm(), repack()};
   return all;
 }
 

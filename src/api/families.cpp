@@ -77,6 +77,12 @@ kiln_status kiln_mhc_run(const kiln_op* op, const kiln_mhc_args* args, void* wor
   return api::run("mhc", "kiln_mhc_args", op, args, workspace, workspace_bytes, stream);
 }
 
+kiln_status kiln_hyper_connection_run(const kiln_op* op, const kiln_hyper_connection_args* args,
+                                      void* workspace, size_t workspace_bytes, void* stream) {
+  return api::run("hyper_connection", "kiln_hyper_connection_args", op, args, workspace,
+                  workspace_bytes, stream);
+}
+
 kiln_status kiln_route_run(const kiln_op* op, const kiln_route_args* args, void* workspace,
                            size_t workspace_bytes, void* stream) {
   return api::run("route", "kiln_route_args", op, args, workspace, workspace_bytes, stream);

@@ -47,6 +47,16 @@ void add_mhc(const ModelConfig& model, const ServingSettings& settings, ModelLay
   found.layers.push_back({.name = "mHC", .operations = {descriptor}});
 }
 
+void add_hyper_connection(const ModelConfig& model, const ServingSettings& settings,
+                          ModelLayers& found) {
+  const auto rank = model.count({"hc_lowrank"});
+  if (!rank) return;
+  Json descriptor = descriptor_of("hyper_connection", model, settings);
+  descriptor["rank"] = *rank;
+  if (const auto streams = model.count({"hc_count"})) descriptor["streams"] = *streams;
+  found.layers.push_back({.name = "hyper-connections", .operations = {descriptor}});
+}
+
 }  // namespace
 
 void add_residual_layers(const ModelConfig& model, const ServingSettings& settings,
@@ -54,6 +64,7 @@ void add_residual_layers(const ModelConfig& model, const ServingSettings& settin
   const std::size_t before = found.layers.size();
   add_attn_res(model, settings, found);
   add_mhc(model, settings, found);
+  add_hyper_connection(model, settings, found);
   if (settings.batch_invariant && found.layers.size() > before) {
     found.notes.push_back(
         fmt::format("batch invariance does not extend to the {}", found.layers[before].name));

@@ -25,6 +25,7 @@ constexpr std::array kFamilies = {Family{"attention", attention::make_operation}
                                   Family{"attn_res", attn_res::make_operation},
                                   Family{"attn_res_summary", attn_res::make_summary_operation},
                                   Family{"mhc", mhc::make_operation},
+                                  Family{"hyper_connection", hyper_connection::make_operation},
                                   Family{"route", route::make_operation},
                                   Family{"grouped_gemm", grouped_gemm::make_operation},
                                   Family{"repack", repack::make_operation}};

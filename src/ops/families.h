@@ -33,6 +33,10 @@ namespace kiln::mhc {
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }
 
+namespace kiln::hyper_connection {
+std::unique_ptr<Operation> make_operation(const Json& descriptor);
+}
+
 namespace kiln::route {
 std::unique_ptr<Operation> make_operation(const Json& descriptor);
 }

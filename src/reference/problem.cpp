@@ -7,6 +7,7 @@
 #include "reference/attention_problem.h"
 #include "reference/attn_res_problem.h"
 #include "reference/grouped_gemm_problem.h"
+#include "reference/hyper_connection_problem.h"
 #include "reference/merge_problem.h"
 #include "reference/mhc_problem.h"
 #include "reference/mla_problem.h"
@@ -138,6 +139,17 @@ constexpr Family kMhc{
     .limits = reference::residual_limits,
 };
 
+constexpr Family kHyperConnection{
+    .op = "hyper_connection",
+    .make_problem = reference::make_hyper_connection_problem,
+    .edge_workloads = reference::hyper_connection_edge_workloads,
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::residual_kernels("hyper_connection", descriptor);
+        },
+    .limits = reference::residual_limits,
+};
+
 constexpr Family kRoute{
     .op = "route",
     .make_problem =
@@ -177,8 +189,9 @@ constexpr Family kGroupedGemm{
 
 const Family& family_of(const Json& descriptor) {
   const Json& op = descriptor.at("op");
-  for (const Family* family : {&kAttention, &kMla, &kAppend, &kMerge, &kMoe, &kAttnRes,
-                               &kAttnResSummary, &kMhc, &kRoute, &kGroupedGemm}) {
+  for (const Family* family :
+       {&kAttention, &kMla, &kAppend, &kMerge, &kMoe, &kAttnRes, &kAttnResSummary, &kMhc,
+        &kHyperConnection, &kRoute, &kGroupedGemm}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
   if (op == "repack") {

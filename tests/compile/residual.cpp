@@ -18,13 +18,14 @@ TEST_CASE("the residual operations compile without spills", "[residual]") {
            R"({"op": "attn_res_summary", "hidden": 7168})",
            R"({"op": "mhc", "hidden": 7168, "fp8_scales": "exact"})",
            R"({"op": "mhc", "dtype": "fp16", "hidden": 4096, "single_pass": true})",
+           R"({"op": "hyper_connection", "hidden": 2560, "rank": 320})",
        }) {
     const auto operation = make_operation(Json::parse(descriptor));
     const std::vector<KernelSpec> own = plan_serving(store, *operation, target).specs;
     specs.insert(specs.end(), own.begin(), own.end());
   }
   const KernelSet set = KernelProvider(store).provide(specs, target, {{"op", "test"}});
-  REQUIRE(set.binaries.size() >= 4);
+  REQUIRE(set.binaries.size() >= 10);
   for (const KernelBinary& binary : set.binaries) {
     INFO(binary.entry << " on " << target.arch);
     CHECK(binary.spill_bytes == 0);

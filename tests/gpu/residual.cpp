@@ -45,6 +45,8 @@ struct ResidualFixture : GpuFixture {
 constexpr const char* kAttnRes = R"({"op": "attn_res", "hidden": 7168})";
 constexpr const char* kMhc = R"({"op": "mhc", "hidden": 4096})";
 constexpr const char* kSinglePassMhc = R"({"op": "mhc", "hidden": 7168, "single_pass": true})";
+constexpr const char* kHyperConnection =
+    R"({"op": "hyper_connection", "hidden": 2560, "rank": 320})";
 
 }  // namespace
 
@@ -72,6 +74,14 @@ TEST_CASE_METHOD(ResidualFixture, "every mhc candidate is right", "[residual][mh
        R"({"op": "mhc", "dtype": "fp16", "hidden": 64, "single_pass": true})"});
   check_out_may_be_y<kiln_mhc_args>(kMhc);
   check_out_may_be_y<kiln_mhc_args>(kSinglePassMhc);
+}
+
+TEST_CASE_METHOD(ResidualFixture, "every hyper_connection candidate is right",
+                 "[residual][hyper_connection][edges]") {
+  check_edges({kHyperConnection,
+               R"({"op": "hyper_connection", "dtype": "fp16", "hidden": 1088, "rank": 64,
+                   "zero_centered_norm": false})"});
+  check_out_may_be_y<kiln_hyper_connection_args>(kHyperConnection);
 }
 
 }  // namespace kiln::test

@@ -15,6 +15,7 @@ namespace {
 
 std::unique_ptr<Operation> make_residual(const char* op, const char* changes = "{}") {
   Json descriptor = {{"op", op}, {"hidden", 128}};
+  if (descriptor["op"] == "hyper_connection") descriptor["rank"] = 64;
   descriptor.update(Json::parse(changes));
   return make_operation(descriptor);
 }
@@ -56,10 +57,11 @@ ModelPlan plan_residuals(const char* fields, const ModelOptions& options = {}) {
 }  // namespace
 
 TEST_CASE("residual descriptors parse to themselves, and have legal configs", "[residual]") {
-  const char* op = GENERATE("attn_res", "attn_res_summary", "mhc");
+  const char* op = GENERATE("attn_res", "attn_res_summary", "mhc", "hyper_connection");
   const Target target = arch_target(GENERATE("sm_80", "sm_86", "sm_90a", "sm_120"));
   for (const int hidden : {64, 1088, 7168, 8192, 16384}) {
     Json changes = {{"hidden", hidden}};
+    if (std::string_view(op) == "hyper_connection") changes["rank"] = 320;
     if (std::string_view(op) == "attn_res_summary")
       changes["max_blocks"] = std::min(65536 / hidden, 16);
     INFO(op << changes << " on " << target.arch);
@@ -89,6 +91,8 @@ TEST_CASE("residual descriptors name what they refuse", "[residual][descriptor]"
   CHECK_REFUSED(make_residual("mhc", R"({"hidden": 64, "fp8_scales": "exact"})"),
                 invalid("hidden", "128"));
   CHECK_REFUSED(make_residual("mhc", R"({"sinkhorn_rounds": 0})"), invalid("sinkhorn_rounds"));
+  CHECK_REFUSED(make_residual("hyper_connection", R"({"streams": 2})"), unsupported("streams"));
+  CHECK_REFUSED(make_residual("hyper_connection", R"({"rank": 512})"), invalid("rank", "320"));
 }
 
 TEST_CASE_METHOD(Arguments<kiln_attn_res_args>, "attn_res' arguments are checked",
@@ -167,6 +171,27 @@ TEST_CASE_METHOD(Arguments<kiln_mhc_args>, "mhc's arguments are checked", "[resi
   CHECK_REFUSED(with(&Args::weight, floats({4, 512})), invalid("4 rows"));
 }
 
+TEST_CASE_METHOD(Arguments<kiln_hyper_connection_args>, "hyper_connection's arguments are checked",
+                 "[residual][arguments]") {
+  using Args = kiln_hyper_connection_args;
+  operation = make_residual("hyper_connection");
+  args = {.streams = bf16({5, 4, 128}), .y = bf16({5, 128}), .inject = floats({5, 4})};
+  validate(args);
+  CHECK_REFUSED(with(&Args::y, nullptr), invalid("nothing to do"));
+  CHECK_REFUSED(with(&Args::inject, nullptr), invalid("inject is NULL"));
+  CHECK_REFUSED(with(&Args::inject_weight, bf16({4, 512})), invalid("inject_weight is set"));
+  CHECK_REFUSED(with(&Args::out, args.y), invalid("norm_weight is NULL"));
+
+  args = {.streams = args.streams,
+          .out = args.y,
+          .norm_weight = bf16({512}),
+          .down_weight = bf16({64, 512}),
+          .up_weight = bf16({512, 64})};
+  validate(args);
+  CHECK_REFUSED(with(&Args::up_weight, args.down_weight), invalid("up_weight", "rank = 64"));
+  CHECK_REFUSED(with(&Args::inject_weight, bf16({4, 512})), invalid("inject is NULL"));
+}
+
 TEST_CASE("a model's config names its residual operations", "[residual][deploy]") {
   const auto canonical = [](const char* op, Json changes) {
     changes.update({{"hidden", 2560}, {"norm_eps", 1e-5}});
@@ -181,6 +206,8 @@ TEST_CASE("a model's config names its residual operations", "[residual][deploy]"
         List{canonical("mhc", {{"sinkhorn_rounds", 10}, {"eps", 1e-4}})});
   CHECK(plan_residuals(R"({"hc_mult": 4, "hc_sinkhorn_iters": 20, "model_type": "deepseek_v41"})")
             .descriptors == List{canonical("mhc", {{"single_pass", true}})});
+  CHECK(plan_residuals(R"({"hc_count": 4, "hc_lowrank": 320})").descriptors ==
+        List{canonical("hyper_connection", {{"rank", 320}})});
 
   for (const char* unserved : {R"({"hc_mult": 4})", R"({"hc_mult": 2, "hc_sinkhorn_iters": 20})",
                                R"({"n_layers_per_attn_res_block": 6})"}) {

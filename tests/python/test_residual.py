@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers.models.deepseek_v4 import modeling_deepseek_v4 as deepseek
+from transformers.models.qwen4_exp import modeling_qwen4_exp as qwen
 
 import kiln.torch
 
@@ -84,6 +85,31 @@ def test_mhcs_head_is_deepseek_v4s(tokens):
         out=out,
     )
     assert_rows_close(out, head(streams.float()[None]))
+
+
+def test_hyper_connections_are_qwens(tokens):
+    config = qwen.Qwen4ExpTextConfig(hidden_size=HIDDEN)
+    descriptor = kiln.torch.describe("hyper_connection", hidden=HIDDEN, rank=config.hc_lowrank)
+    streams, out = elements(tokens, 4, HIDDEN), elements(tokens, HIDDEN)
+    inject = torch.empty(tokens, 4)
+    for y in [None, elements(tokens, HIDDEN), elements(tokens, HIDDEN)]:
+        module = randomized(qwen.Qwen4ExpTextGatedResidual(config))
+        updated = streams.float() if y is None else streams + inject[..., None] * y[:, None]
+        kiln.torch.run(
+            descriptor,
+            streams=streams,
+            y=y,
+            inject=inject,
+            out=out,
+            norm_weight=module.hc_norm.weight.bfloat16(),
+            down_weight=module.input_mix_weight_down.weight.bfloat16(),
+            up_weight=module.input_mix_weight_up.weight.bfloat16(),
+            inject_weight=module.block_inject_weight.weight.bfloat16(),
+        )
+        assert_rows_close(streams, updated)
+        mixed, _, new_inject = module(streams.float().flatten(1))
+        assert_rows_close(out, mixed)
+        assert_rows_close(inject, new_inject)
 
 
 def test_attention_residuals_agree_with_and_without_summaries(tokens):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from peer import Row, Setting, dtype_of, require_close
 from torch import Tensor
+from torch.nn.functional import silu
 
 EPS = 1e-6
 STREAMS = 4
@@ -93,7 +94,52 @@ def mhc_case(row: Row) -> Case:
     return Case(formula, transformers)
 
 
-CASES = {"attn_res": attn_res_case, "mhc": mhc_case}
+def hyper_connection_case(row: Row) -> Case:
+    tokens, hidden, rank, dtype = row["tokens"], row["hidden"], row["rank"], dtype_of(row)
+    flat = STREAMS * hidden
+    options = row.get("options", {})
+    streams, y = normal(tokens, STREAMS, hidden, dtype=dtype), normal(tokens, hidden, dtype=dtype)
+    inject, norm_weight = normal(tokens, STREAMS), normal(flat, dtype=dtype, std=0.5)
+    # Stacked, so that the peer needs one GEMM for both.
+    stacked = normal(rank + 2 * STREAMS, flat, dtype=dtype, std=flat**-0.5)
+    up_weight = normal(flat, rank, dtype=dtype, std=rank**-0.5)
+
+    def combine() -> Tensor:
+        if not options.get("y", True):
+            return streams
+        return (streams + inject[..., None] * y[:, None]).to(dtype)
+
+    if options.get("next") == "nothing":
+        return Case(lambda: (combine(),))
+
+    def formula() -> Results:
+        updated = combine()
+        normed = (rms(updated.float()).flatten(1) * (1 + norm_weight.float())).to(dtype)
+        sums = normed @ stacked.T / STREAMS
+        gates = (silu(sums[:, :rank]) @ up_weight.T).sigmoid()
+        mixed = (gates * normed).view(-1, STREAMS, hidden).mean(1)
+        return mixed, updated, 2 * sums[:, rank : rank + STREAMS].float().sigmoid()
+
+    from transformers.models.qwen4_exp import modeling_qwen4_exp as model
+
+    config = model.Qwen4ExpTextConfig(hidden_size=hidden, hc_lowrank=rank)
+    connection = model.Qwen4ExpTextGatedResidual(config)
+    connection.hc_norm.weight.data = norm_weight
+    connection.input_mix_weight_down.weight.data = stacked[:rank]
+    connection.input_mix_weight_up.weight.data = up_weight
+    connection.block_inject_weight.weight.data = stacked[rank : rank + STREAMS]
+    narrow_inject = inject.to(dtype)
+
+    def transformers() -> Results:
+        updated = streams
+        if options.get("y", True):
+            updated = streams + y[:, None] * narrow_inject[..., None]
+        return connection(updated.flatten(1))
+
+    return Case(formula, transformers)
+
+
+CASES = {"attn_res": attn_res_case, "mhc": mhc_case, "hyper_connection": hyper_connection_case}
 
 
 def residual_settings(row: Row) -> Iterator[Setting]:

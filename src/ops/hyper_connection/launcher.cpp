@@ -1,0 +1,115 @@
+#include "ops/hyper_connection/launcher.h"
+
+#include <kiln/residual.h>
+
+#include <algorithm>
+
+#include "hyper_connection/params.h"
+#include "ops/resources.h"
+
+namespace kiln::hyper_connection {
+namespace {
+
+using residual::data_or_null;
+using residual::rows_of;
+
+// Returns the bytes taken. Streams are split only until the SMs are full, which bounds the
+// partials.
+std::size_t carve(CUdeviceptr workspace, const Descriptor& descriptor, std::int64_t tokens,
+                  const Target& target, Params& params) {
+  const std::int64_t split_rows = std::int64_t{target.sm_count} * kWarpgroupsPerSm *
+                                  std::min<std::int64_t>(tokens, kWarpgroupTokens);
+  WorkspaceCarver carver(workspace);
+  params.partials = carver.take<float>(std::max(kStreams * tokens, split_rows) *
+                                       (descriptor.rank + kExtraOutputs));
+  params.inverse_rms = carver.take<float>(tokens * kStreams);
+  params.activations = carver.take<unsigned>(tokens * descriptor.rank / 2);
+  return carver.bytes();
+}
+
+// The steps of each block, when `tasks` of `steps` each are cut to fill `slots` blocks.
+int steps_per_block(int steps, int tasks, int slots) {
+  return ceil_div(steps, std::max(slots / tasks, 1));
+}
+
+unsigned blocks_for(std::int64_t threads, const Kernel& kernel) {
+  return static_cast<unsigned>(ceil_div<std::int64_t>(threads, kernel.threads));
+}
+
+class MixLauncher final : public Launcher {
+ public:
+  MixLauncher(const Descriptor& descriptor, const Tiles& tiles, std::span<const Kernel> loaded,
+              Target target)
+      : descriptor_(descriptor),
+        tiles_(tiles),
+        target_(std::move(target)),
+        combine_(loaded[0]),
+        down_(loaded[1]),
+        activate_(loaded[2]),
+        up_(loaded[3]) {}
+
+  void launch(const void* untyped, CUdeviceptr workspace, const Stream& stream) const override {
+    const auto& args = *static_cast<const kiln_hyper_connection_args*>(untyped);
+    const std::int64_t tokens = args.streams->shape[0];
+    if (tokens == 0) return;
+    Params params{.streams = rows_of(args.streams),
+                  .y = rows_of(args.y),
+                  .out = rows_of(args.out),
+                  .inject = rows_of<float>(args.inject),
+                  .norm_weight = data_or_null(args.norm_weight),
+                  .down_weight = rows_of(args.down_weight),
+                  .up_weight = rows_of(args.up_weight),
+                  .inject_weight = rows_of(args.inject_weight),
+                  .tokens = static_cast<int>(tokens),
+                  .norm_offset = descriptor_.zero_centered_norm ? 1.0F : 0.0F,
+                  .norm_eps = static_cast<float>(descriptor_.norm_eps)};
+    if (args.out == nullptr) {
+      return combine_.launch(blocks_for(tokens * descriptor_.hidden / 8, combine_), &params,
+                             stream);
+    }
+    carve(workspace, descriptor_, tokens, target_, params);
+    const int token_tiles = ceil_div(params.tokens, tiles_.tokens());
+    divide_columns(token_tiles, params);
+    down_.launch(token_tiles * kStreams * params.splits, &params, stream);
+    const std::int64_t quads = tokens * (descriptor_.rank / 4 + 1);
+    activate_.launch(blocks_for(quads * kStreams * tiles_.split_lanes, activate_), &params, stream);
+    up_.launch(token_tiles * params.groups, &params, stream);
+  }
+
+ private:
+  void divide_columns(int token_tiles, Params& params) const {
+    const int down_steps = descriptor_.hidden / kStepColumns;
+    params.split_steps = steps_per_block(down_steps, token_tiles * kStreams,
+                                         target_.sm_count * tiles_.down_blocks_per_sm);
+    params.splits = ceil_div(down_steps, params.split_steps);
+
+    // In quarters at least, as the down projection is, or a last wave could leave half the SMs
+    // idle.
+    const int up_steps = descriptor_.hidden / tiles_.up_columns;
+    params.group_steps =
+        std::min(steps_per_block(up_steps, token_tiles,
+                                 target_.sm_count * kWarpgroupsPerSm / tiles_.warpgroups),
+                 ceil_div(up_steps, 4));
+    params.groups = ceil_div(up_steps, params.group_steps);
+  }
+
+  Descriptor descriptor_;
+  Tiles tiles_;
+  Target target_;
+  Kernel combine_, down_, activate_, up_;
+};
+
+}  // namespace
+
+std::unique_ptr<Launcher> make_launcher(const Descriptor& descriptor, const Tiles& tiles,
+                                        std::span<const Kernel> loaded, const Target& target) {
+  return std::make_unique<MixLauncher>(descriptor, tiles, loaded, target);
+}
+
+std::size_t workspace_bytes(const Descriptor& descriptor, std::int64_t tokens,
+                            const Target& target) {
+  Params unused{};
+  return carve(0, descriptor, tokens, target, unused);
+}
+
+}  // namespace kiln::hyper_connection

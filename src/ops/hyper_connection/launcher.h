@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ops/hyper_connection/tiles.h"
+
+namespace kiln::hyper_connection {
+
+// `loaded` holds the kernels combine, down, activate and up.
+std::unique_ptr<Launcher> make_launcher(const Descriptor& descriptor, const Tiles& tiles,
+                                        std::span<const Kernel> loaded, const Target& target);
+
+std::size_t workspace_bytes(const Descriptor& descriptor, std::int64_t tokens,
+                            const Target& target);
+
+}  // namespace kiln::hyper_connection

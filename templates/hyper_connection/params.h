@@ -1,0 +1,42 @@
+// The arguments of the hyper-connection kernels, shared by host and device.
+#pragma once
+
+#include "residual/rows.h"
+
+namespace kiln::hyper_connection {
+
+using residual::ElementRows;
+using residual::Rows;
+
+constexpr int kStreams = 4;
+constexpr int kStepColumns = 64;  // of the down projection
+
+// The inject weight follows the down weight as a further MMA tile. In a row of partials its four
+// sums do too, and then comes the stream's sum of squares.
+constexpr int kExtraOutputs = 8;
+
+struct Params {
+  ElementRows streams;
+  ElementRows y;
+  ElementRows out;
+  Rows<float> inject;
+  const unsigned short* norm_weight;
+  // These have an output in the place of each token.
+  ElementRows down_weight;
+  ElementRows up_weight;
+  ElementRows inject_weight;
+
+  float* partials;        // [tokens, streams, splits, rank + kExtraOutputs]
+  float* inverse_rms;     // [tokens, streams]
+  unsigned* activations;  // [tokens, rank / 2], pairs in the order of activate.cu
+
+  int tokens;
+  int splits;       // blocks that share a stream in the down projection
+  int split_steps;  // that each takes
+  int groups;       // blocks that share a token in the up projection
+  int group_steps;
+  float norm_offset;
+  float norm_eps;
+};
+
+}  // namespace kiln::hyper_connection
