@@ -59,6 +59,18 @@ struct Sources {
   }
 };
 
+// Keeps DRAM busy while the team adds up.
+KILN_DEVICE void prefetch_blocks(const MergeParams& params, u32 token, int first, int count) {
+  if (lane_index() % 8 != 0) return;  // a line holds eight chunks
+#pragma unroll 1
+  for (int block = first; block < min(first + count, params.block_count); ++block) {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      if (RowTeam::has(i)) prefetch_to_l2(params.blocks.at(token, block) + RowTeam::column(i));
+    }
+  }
+}
+
 struct Average {
   float largest = kLowestFloat;
   float weight = 0;  // relative to exp(largest), as is the row
@@ -99,6 +111,11 @@ KILN_DEVICE void add_sources(Average& average, RowTeam& team, const MergeParams&
   }
   Sources sources;
   sources.load(params, token, first);
+  if constexpr (kPrefetchRows > 0) {
+    const int next = first + kSourcesInFlight - 1;
+    prefetch_blocks(params, token, kFirst ? next : next + kPrefetchRows - kSourcesInFlight,
+                    kFirst ? kPrefetchRows : kSourcesInFlight);
+  }
   const bool summarized = kFirst && params.block_logit.data != nullptr;
   const float summary_logit = summarized ? *params.block_logit.at(token) : 0;
   if (adds) sources.add_y(y, params, token);

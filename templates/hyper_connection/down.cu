@@ -148,6 +148,15 @@ KILN_DEVICE void prefetch_tokens(const Params& params, const Task& task, int fir
   }
 }
 
+KILN_DEVICE void prefetch_up_weight(const Params& params) {
+  constexpr int kRowLines = kRank / kPanelElements;
+#pragma unroll 1
+  for (u32 line = blockIdx.x * kThreads + threadIdx.x; line < kStreams * kHidden * kRowLines;
+       line += gridDim.x * kThreads) {
+    prefetch_to_l2(params.up_weight.at(line / kRowLines) + line % kRowLines * kPanelElements);
+  }
+}
+
 // No wgmma is as wide as all the outputs.
 template <int kFirstOutputs = kRank / 2>
 KILN_DEVICE void start_product(float* sums, int step) {
@@ -197,7 +206,8 @@ KILN_DEVICE void store_sums(const float* sums, const Params& params, const Task&
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hyper_connection_down(const __grid_constant__ Params params) {
   const Task task(params);
-  join_kernel_chain();
+  wait_for_previous_kernel();
+  if constexpr (kHandOver == 0) let_next_kernel_start();
   Tokens tokens(params, task);
   tokens.load(params, task, 0);
 #pragma unroll 1
@@ -206,6 +216,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   for (int step = 0; step < 3; ++step) prefetch_tokens(params, task, step);
   tokens.store(params, task, 0);
   finish_operands();
+  // The up projection's weights would hold these up. From here on they load in this kernel's
+  // shadow.
+  if constexpr (kHandOver > 0) let_next_kernel_start();
+  if constexpr (kHandOver > 1) prefetch_up_weight(params);
   tokens.load(params, task, 1);
 
   float sums[kWarpOutputs / 2] = {};

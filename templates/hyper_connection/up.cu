@@ -10,6 +10,7 @@ using namespace kiln::hyper_connection;
 constexpr int kOutputs = kStreams * kColumns;
 constexpr int kPanels = kRank / kPanelElements;
 constexpr int kLanePairs = kColumns / 8;
+constexpr int kLineSteps = 64 / kColumns;
 using Weights = PanelTile<kOutputs>;
 static_assert(kSharedBytes == kStages * kPanels * Weights::kPanelBytes);
 
@@ -60,6 +61,23 @@ KILN_DEVICE void copy_weights(const Params& params, const Task& task, int step) 
     }
   }
   commit_copies();
+}
+
+// A step reads only part of a line from each row, which DRAM serves badly. So each lane asks for
+// kPrefetchLines lines at a time, of one stream of its two tokens.
+KILN_DEVICE void prefetch_streams(const Params& params, const Task& task, int first_step) {
+  if constexpr (kPrefetchLines > 0) {
+    if (first_step % (kPrefetchLines * kLineSteps) != 0) return;
+#pragma unroll
+    for (int token = task.token; token < task.token + 16; token += 8) {
+#pragma unroll
+      for (int line = 0; line < kPrefetchLines; ++line) {
+        const int step = first_step + line * kLineSteps;
+        if (token >= params.tokens || step >= task.steps) continue;
+        prefetch_to_l2(params.streams.at(token, lane_index() % kStreams) + task.column(step));
+      }
+    }
+  }
 }
 
 struct Activations {
@@ -157,6 +175,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   for (int step = 0; step < kStages - 1; ++step) copy_weights(params, task, step);
   finish_operands();
   join_kernel_chain();
+  prefetch_streams(params, task, 0);
   Activations activations(params, task);
 
   float logits[kOutputs / 2] = {};
@@ -164,8 +183,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   for (int step = 0; step < task.steps; ++step) {
     const Epilogue epilogue(params, task, task.lane_column(step));
     __syncthreads();
-    start_product(logits, activations.a, weights_of(step));
     copy_weights(params, task, step + kStages - 1);
+    prefetch_streams(params, task, step + kLineSteps);
+    start_product(logits, activations.a, weights_of(step));
     finish_product<kOutputs>(logits);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -37,14 +37,26 @@ KILN_DEVICE void load_coefficients(const Params& params, int turn) {
                    token < params.tokens && rows.data != nullptr);
 }
 
-KILN_DEVICE void load_step(const Params& params, int turn) {
-  constexpr int kTokenChunks = kThreads / kChunkElements;
-  if (first_token(turn) < params.tokens) {
+// The chunk of each row that a thread moves between global and shared memory.
+struct CopiedChunk {
+  int token;
+  int column;
+  bool exists;
+  u32 address;
+
+  KILN_DEVICE CopiedChunk(const Params& params, int turn) {
+    constexpr int kTokenChunks = kThreads / kChunkElements;
     const int slot = threadIdx.x / kTokenChunks, chunk = threadIdx.x % kTokenChunks;
-    const int token = first_token(turn) + slot;
-    const int column = first_column() + chunk * kChunkElements;
-    const bool exists = token < params.tokens && column < kHidden;
-    const u32 address = stage_address(turn) + slot * kLayout.token_bytes() + 16 * chunk;
+    token = first_token(turn) + slot;
+    column = first_column() + chunk * kChunkElements;
+    exists = token < params.tokens && column < kHidden;
+    address = stage_address(turn) + slot * kLayout.token_bytes() + 16 * chunk;
+  }
+};
+
+KILN_DEVICE void load_step(const Params& params, int turn) {
+  if (first_token(turn) < params.tokens) {
+    const auto [token, column, exists, address] = CopiedChunk(params, turn);
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) {
       copy_chunk_async<kEvictEarly>(address + stream * kLayout.row_bytes(),
@@ -57,6 +69,35 @@ KILN_DEVICE void load_step(const Params& params, int turn) {
     load_coefficients(params, turn);
   }
   commit_copies();
+}
+
+// `rows` holds the new streams, and their mix.
+KILN_DEVICE void store_rows(const Params& params, const uint4 (&rows)[kStreams + 1], int token,
+                            int column, bool exists) {
+#pragma unroll
+  for (int stream = 0; stream < kStreams; ++stream) {
+    store_chunk_if(exists && params.y.data != nullptr, params.streams.at(token, stream) + column,
+                   rows[stream]);
+  }
+  if constexpr (kSinglePass) {
+    store_chunk_if(exists && params.out.data != nullptr, params.out.at(token) + column,
+                   rows[kStreams]);
+  }
+}
+
+KILN_DEVICE void read_rows(uint4 (&rows)[kStreams + 1], u32 address) {
+#pragma unroll
+  for (int row = 0; row <= kStreams; ++row) {
+    rows[row] = load_shared(address + row * kLayout.row_bytes());
+  }
+}
+
+// Each thread empties the chunks that it refills next, so this needs no barrier of its own.
+KILN_DEVICE void store_step(const Params& params, int turn) {
+  const auto [token, column, exists, address] = CopiedChunk(params, turn);
+  uint4 rows[kStreams + 1];
+  read_rows(rows, address);
+  store_rows(params, rows, token, column, exists);
 }
 
 struct Coefficients {
@@ -92,31 +133,24 @@ KILN_DEVICE void run_step(const Params& params, const Projection& projection, in
   const u32 address = stage_address(turn) + lane_index() / 4 * kLayout.token_bytes() +
                       2 * (column - first_column());
   uint4 rows[kStreams + 1];
-#pragma unroll
-  for (int row = 0; row <= kStreams; ++row) {
-    rows[row] = load_shared(address + row * kLayout.row_bytes());
-  }
-  if (params.y.data != nullptr) {
-    update_streams(rows, turn);
-#pragma unroll
-    for (int stream = 0; stream < kStreams; ++stream) {
-      auto* target = reinterpret_cast<uint4*>(params.streams.at(token, stream) + column);
-      // A single pass would rather have `out` stay in L2, for the norm.
-      if (kSinglePass && kEvictEarly) {
-        if (exists) __stcs(target, rows[stream]);
-      } else {
-        store_chunk_if(exists, target, rows[stream]);
-      }
-    }
-  }
-  if (kSinglePass && params.out.data != nullptr) {
+  read_rows(rows, address);
+  if (params.y.data != nullptr) update_streams(rows, turn);
+  if constexpr (kSinglePass) {
     const Coefficients pre(turn, kCoefficientChunks - 1);
     Chunk mixed{};
 #pragma unroll
     for (int stream = 0; stream < kStreams; ++stream) {
       add_scaled(mixed, pre.of_stream[stream], unpack_chunk(rows[stream]));
     }
-    store_chunk_if(exists, params.out.at(token) + column, pack_chunk(mixed));
+    rows[kStreams] = pack_chunk(mixed);
+  }
+  if constexpr (kStagedStores) {
+#pragma unroll
+    for (int row = 0; row < kStreams + kSinglePass; ++row) {
+      store_shared(address + row * kLayout.row_bytes(), rows[row]);
+    }
+  } else {
+    store_rows(params, rows, token, column, exists);
   }
   if (params.weight_rows == 0) return;
   StepSums sums;
@@ -153,6 +187,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   for (int turn = 0;; ++turn) {
     wait_for_copies<kStages - 2>();
     __syncthreads();
+    if (kStagedStores && turn > 0) store_step(params, turn - 1);
     load_step(params, turn + kStages - 1);
     if (turn > 0) store_partials(params, turn - 1);
     if (first_token(turn) >= params.tokens) break;

@@ -3,14 +3,14 @@
 
 #include "common/chunk.cuh"
 
-// Zeros unless `wanted`. For data that is read once, and should leave the caches first.
+// Zeros unless `wanted`. For data that is read once, and should not push weights out of L1.
 KILN_DEVICE uint4 stream_chunk_if(bool wanted, const void* source) {
   uint4 bits{};
   asm volatile(
       "{\n"
       ".reg .pred wanted;\n"
       "setp.ne.b32 wanted, %4, 0;\n"
-      "@wanted ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%5];\n"
+      "@wanted ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%5];\n"
       "}"
       : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
       : "r"(int{wanted}), "l"(source)

@@ -16,10 +16,12 @@ using residual::rows_of;
 struct Tiles {
   TeamTiles team;
   int sources_in_flight = 0;  // rows that are loaded together
+  int prefetch_rows = 0;      // that are asked into L2 ahead of those
 };
 
-constexpr std::array<TileField<Tiles>, 1> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 2> kTileFields = {{
     {"sources_in_flight", &Tiles::sources_in_flight, 2, 16},
+    {"prefetch_rows", &Tiles::prefetch_rows, 0, 16},
 }};
 
 Config to_config(const Tiles& tiles) {
@@ -77,8 +79,10 @@ class Merge final : public residual::TokenOperation<Descriptor, kiln_attn_res_ar
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
     const Tiles tiles = legal_tiles(config);
-    return {team_kernel("merge", parsed(), tiles.team,
-                        {"kSourcesInFlight", tiles.sources_in_flight}, target)};
+    return {team_kernel(
+        "merge", parsed(), tiles.team,
+        {{"kSourcesInFlight", tiles.sources_in_flight}, {"kPrefetchRows", tiles.prefetch_rows}},
+        target)};
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,

@@ -59,7 +59,7 @@ class Summary final
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
     return {team_kernel("summary", parsed(), legal_team(config),
-                        {"kMaxBlocks", parsed().max_blocks}, target)};
+                        {{"kMaxBlocks", parsed().max_blocks}}, target)};
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,

@@ -46,21 +46,22 @@ void write_team(const TeamTiles& team, Config& config) {
 TeamTiles read_team(const Config& config) { return read_tiles<TeamTiles>(config, kTeamFields, ""); }
 
 KernelSpec team_kernel(const std::string& name, const residual::RowFormat& format,
-                       const TeamTiles& team, Constant constant, const Target& target) {
+                       const TeamTiles& team, std::vector<Constant> constants,
+                       const Target& target) {
   if (team.cluster_blocks > 1 && !has_clusters(target)) {
     fail(KILN_INVALID_ARGUMENT, "the config is illegal: cluster_blocks must be 1 on {}",
          target.arch);
   }
+  constants.insert(constants.end(), {{"kHidden", format.hidden},
+                                     {"kClusterBlocks", team.cluster_blocks},
+                                     {"kBlocksPerSm", team.blocks_per_sm}});
   const std::string kernel = team.cluster_blocks > 1 ? name + "_cluster" : name;
   return {
       .entry = "attn_res_" + kernel,
       .template_path = "attn_res/" + kernel + ".cu",
       .element = format.dtype,
       .threads = residual::threads_for_row(format.hidden, team.lane_chunks, team.cluster_blocks),
-      .constants = {{"kHidden", format.hidden},
-                    {"kClusterBlocks", team.cluster_blocks},
-                    {"kBlocksPerSm", team.blocks_per_sm},
-                    std::move(constant)}};
+      .constants = std::move(constants)};
 }
 
 }  // namespace kiln::attn_res

@@ -24,6 +24,7 @@ TeamTiles read_team(const Config& config);
 
 // Of templates/attn_res/<name>.cu, or of its twin for clusters. Throws if the team is not legal.
 KernelSpec team_kernel(const std::string& name, const residual::RowFormat& format,
-                       const TeamTiles& team, Constant constant, const Target& target);
+                       const TeamTiles& team, std::vector<Constant> constants,
+                       const Target& target);
 
 }  // namespace kiln::attn_res

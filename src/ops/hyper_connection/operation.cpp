@@ -26,13 +26,19 @@ class HyperConnection final
     const int threads = tiles.warpgroups * kWarpgroupThreads;
     const Constant tokens{"kTileTokens", tiles.tokens()};
     const Constant wgmma{"kWgmma", tiles.wgmma == 1};
-    KernelSpec down = spec(
-        "down", tiles.wgmma == 1 ? threads : 2 * threads,
-        {wgmma, tokens, {"kStages", tiles.down_stages}, {"kPrefetchSteps", tiles.prefetch_steps}});
+    KernelSpec down = spec("down", tiles.wgmma == 1 ? threads : 2 * threads,
+                           {wgmma,
+                            tokens,
+                            {"kStages", tiles.down_stages},
+                            {"kHandOver", tiles.hand_over},
+                            {"kPrefetchSteps", tiles.prefetch_steps}});
     down.shared_bytes = down_shared_bytes(parsed(), tiles);
-    KernelSpec up =
-        spec("up", threads,
-             {wgmma, tokens, {"kStages", tiles.up_stages}, {"kColumns", tiles.up_columns}});
+    KernelSpec up = spec("up", threads,
+                         {wgmma,
+                          tokens,
+                          {"kStages", tiles.up_stages},
+                          {"kPrefetchLines", tiles.prefetch_steps},
+                          {"kColumns", tiles.up_columns}});
     up.shared_bytes = up_shared_bytes(parsed(), tiles);
     if (tiles.wgmma == 1) {
       down.wgmma_shapes = {{.n = rank / 2}, {.n = rank / 2 + kExtraOutputs}};

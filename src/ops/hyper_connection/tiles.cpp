@@ -10,12 +10,13 @@
 namespace kiln::hyper_connection {
 namespace {
 
-constexpr std::array<TileField<Tiles>, 9> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 10> kTileFields = {{
     {"wgmma", &Tiles::wgmma, 0, 1},
     {"warpgroups", &Tiles::warpgroups, 1, kWarpgroupsPerSm},
     {"down_blocks_per_sm", &Tiles::down_blocks_per_sm, 1, kWarpgroupsPerSm},
     {"down_stages", &Tiles::down_stages, 2, 4},
     {"prefetch_steps", &Tiles::prefetch_steps, 0, 8},
+    {"hand_over", &Tiles::hand_over, 0, 2},
     {"split_lanes", &Tiles::split_lanes, 1, 8},
     {"up_columns", &Tiles::up_columns, 16, 32},
     {"up_stages", &Tiles::up_stages, 2, 5},

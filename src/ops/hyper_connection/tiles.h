@@ -17,8 +17,9 @@ struct Tiles {
   int down_blocks_per_sm = 0;  // how finely few tokens' streams are split
   int down_stages = 0;
   int prefetch_steps = 0;  // of the streams, into L2; 0: none
-  int split_lanes = 0;     // that add up one stream's splits
-  int up_columns = 0;      // of each stream, in one step
+  int hand_over = 0;
+  int split_lanes = 0;  // that add up one stream's splits
+  int up_columns = 0;   // of each stream, in one step
   int up_stages = 0;
   int combine_warps = 0;
 

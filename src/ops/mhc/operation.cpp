@@ -90,6 +90,7 @@ class Mhc final : public residual::TokenOperation<Descriptor, kiln_mhc_args> {
                            single_pass,
                            {"kStages", tiles.stages},
                            {"kBlocksPerSm", tiles.blocks_per_sm},
+                           {"kStagedStores", tiles.staged_stores == 1},
                            {"kEvictEarly", tiles.evict_early == 1}}},
             {.entry = "mhc_finish",
              .template_path = "mhc/finish.cu",
