@@ -8,6 +8,10 @@
 #include <kiln/attention.h>
 #include <kiln/core.h>
 #include <kiln/delta_rule.h>
+#include <kiln/mamba.h>
 #include <kiln/moe.h>
+#include <kiln/residual.h>
+#include <kiln/short_conv.h>
+#include <kiln/sparse.h>
 
 #endif

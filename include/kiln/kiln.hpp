@@ -103,6 +103,23 @@ class Op {
     throw_on_failure(kiln_delta_rule_run(get(), &args, workspace, workspace_bytes, stream));
   }
 
+  void run(kiln_indexer_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_indexer_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
+  void run(kiln_top_k_args args, void* workspace, std::size_t workspace_bytes, void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_top_k_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
+  void run(kiln_sparse_prefill_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_sparse_prefill_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
   void run(kiln_moe_args args, void* workspace, std::size_t workspace_bytes, void* stream) const {
     args.size = sizeof args;
     throw_on_failure(kiln_moe_run(get(), &args, workspace, workspace_bytes, stream));
@@ -111,6 +128,29 @@ class Op {
   void run(kiln_route_args args, void* workspace, std::size_t workspace_bytes, void* stream) const {
     args.size = sizeof args;
     throw_on_failure(kiln_route_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
+  void run(kiln_attn_res_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_attn_res_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
+  void run(kiln_attn_res_summary_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_attn_res_summary_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
+  void run(kiln_mhc_args args, void* workspace, std::size_t workspace_bytes, void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_mhc_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
+  void run(kiln_hyper_connection_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_hyper_connection_run(get(), &args, workspace, workspace_bytes, stream));
   }
 
   void run(kiln_grouped_gemm_args args, void* workspace, std::size_t workspace_bytes,
@@ -123,6 +163,17 @@ class Op {
            void* stream) const {
     args.size = sizeof args;
     throw_on_failure(kiln_repack_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
+  void run(kiln_mamba_args args, void* workspace, std::size_t workspace_bytes, void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_mamba_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
+  void run(kiln_short_conv_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_short_conv_run(get(), &args, workspace, workspace_bytes, stream));
   }
 
   [[nodiscard]] kiln_op* get() const noexcept { return handle_.get(); }

@@ -56,11 +56,41 @@ Family attention() {
 Family mla() {
   using Args = kiln_mla_args;
   return family<Args, kiln_mla_run>(
-      "mla", 2,
-      {FIELD(kRead, q_latent), FIELD(kRead, q_rope), FIELD(kRead, kv_latent), FIELD(kRead, kv_rope),
-       FIELD(kRead, kv_scale), FIELD(kWritten, out), FIELD(kWritten, lse), FIELD(kRead, q_starts),
-       FIELD(kRead, kv_lens), FIELD(kRead, block_table), FIELD(kRead, indices),
-       FIELD(kFloat, scale)});
+      "mla", 2, {FIELD(kRead, q_latent),    FIELD(kRead, q_rope),      FIELD(kRead, kv_latent),
+                 FIELD(kRead, kv_rope),     FIELD(kRead, kv_scale),    FIELD(kWritten, out),
+                 FIELD(kWritten, lse),      FIELD(kRead, q_starts),    FIELD(kRead, kv_lens),
+                 FIELD(kRead, block_table), FIELD(kRead, indices),     FIELD(kFloat, scale),
+                 FIELD(kRead, sinks),       FIELD(kRead, top_k_lens),  FIELD(kRead, extra_latent),
+                 FIELD(kRead, extra_rope),  FIELD(kRead, extra_scale), FIELD(kRead, extra_indices),
+                 FIELD(kRead, positions),   FIELD(kRead, cos_sin),     FIELD(kWritten, out_scale),
+                 FIELD(kFloat, q_norm_eps)});
+}
+
+Family indexer() {
+  using Args = kiln_indexer_args;
+  return family<Args, kiln_indexer_run>(
+      "indexer", 2,
+      {FIELD(kRead, q), FIELD(kRead, k), FIELD(kRead, k_scale), FIELD(kRead, weights),
+       FIELD(kRead, q_starts), FIELD(kRead, kv_lens), FIELD(kRead, block_table),
+       FIELD(kWritten, scores), FIELD(kWritten, lens)});
+}
+
+Family top_k() {
+  using Args = kiln_top_k_args;
+  return family<Args, kiln_top_k_run>(
+      "top_k", 2,
+      {FIELD(kRead, scores), FIELD(kRead, lens), FIELD(kWritten, indices), FIELD(kRead, q_starts),
+       FIELD(kRead, block_table)});
+}
+
+Family sparse_prefill() {
+  using Args = kiln_sparse_prefill_args;
+  return family<Args, kiln_sparse_prefill_run>(
+      "sparse_prefill", 2,
+      {FIELD(kRead, q), FIELD(kRead, k), FIELD(kRead, v), FIELD(kWritten, out),
+       FIELD(kWritten, lse), FIELD(kRead, q_starts), FIELD(kRead, kv_lens), FIELD(kRead, kv_starts),
+       FIELD(kRead, block_table), FIELD(kFloat, scale), FIELD(kRead, page_starts),
+       FIELD(kRead, page_ids), FIELD(kRead, last_page_lens), FIELD(kRead, selected_blocks)});
 }
 
 Family append() {
@@ -105,6 +135,42 @@ Family moe() {
        FIELD(kRead, shared_weights)});
 }
 
+Family attn_res() {
+  using Args = kiln_attn_res_args;
+  return family<Args, kiln_attn_res_run>(
+      "attn_res", 1,
+      {FIELD(kWritten, prefix), FIELD(kRead, y), FIELD(kRead, blocks), FIELD(kRead, summary),
+       FIELD(kRead, summary_lse), FIELD(kRead, query), FIELD(kRead, norm_weight),
+       FIELD(kWritten, out), FIELD(kInt, restart)});
+}
+
+Family attn_res_summary() {
+  using Args = kiln_attn_res_summary_args;
+  return family<Args, kiln_attn_res_summary_run>(
+      "attn_res_summary", 2,
+      {FIELD(kRead, blocks), FIELD(kRead, queries), FIELD(kWritten, summaries),
+       FIELD(kWritten, lse)});
+}
+
+Family mhc() {
+  using Args = kiln_mhc_args;
+  return family<Args, kiln_mhc_run>(
+      "mhc", 2,
+      {FIELD(kWritten, streams), FIELD(kRead, y), FIELD(kWritten, pre), FIELD(kWritten, post),
+       FIELD(kWritten, comb), FIELD(kRead, weight), FIELD(kRead, scale), FIELD(kRead, bias),
+       FIELD(kRead, norm_weight), FIELD(kWritten, out), FIELD(kWritten, out_fp8),
+       FIELD(kWritten, out_scales)});
+}
+
+Family hyper_connection() {
+  using Args = kiln_hyper_connection_args;
+  return family<Args, kiln_hyper_connection_run>(
+      "hyper_connection", 2,
+      {FIELD(kWritten, streams), FIELD(kRead, y), FIELD(kWritten, inject), FIELD(kWritten, out),
+       FIELD(kRead, norm_weight), FIELD(kRead, down_weight), FIELD(kRead, up_weight),
+       FIELD(kRead, inject_weight)});
+}
+
 Family route() {
   using Args = kiln_route_args;
   return family<Args, kiln_route_run>("route", 1,
@@ -128,12 +194,47 @@ Family repack() {
        PART(source, zero_points)});
 }
 
+Family mamba() {
+  using Args = kiln_mamba_args;
+  return family<Args, kiln_mamba_run>(
+      "mamba", 1,
+      {FIELD(kRead, x), FIELD(kWritten, out), FIELD(kRead, dt), FIELD(kRead, b), FIELD(kRead, c),
+       FIELD(kRead, z), FIELD(kRead, a), FIELD(kRead, dt_bias), FIELD(kRead, skip),
+       FIELD(kWritten, state), FIELD(kRead, q_starts), FIELD(kRead, state_slots),
+       FIELD(kRead, has_state), FIELD(kFloat, dt_min), FIELD(kFloat, dt_max),
+       FIELD(kInt, max_q_len), FIELD(kFloat, norm_eps), FIELD(kRead, norm_weight)});
+}
+
+Family short_conv() {
+  using Args = kiln_short_conv_args;
+  return family<Args, kiln_short_conv_run>(
+      "short_conv", 1,
+      {FIELD(kRead, x), FIELD(kWritten, out), FIELD(kRead, conv_weight), FIELD(kRead, conv_bias),
+       FIELD(kWritten, conv_state), FIELD(kRead, q_starts), FIELD(kRead, state_slots),
+       FIELD(kRead, has_state)});
+}
+
 }  // namespace
 
 const std::vector<Family>& families() {
-  static const std::vector<Family> all = {attention(), mla(),          append(),
-                                          merge(),     delta_rule(),   moe(),
-                                          route(),     grouped_gemm(), repack()};
+  static const std::vector<Family> all = {attention(),
+                                          mla(),
+                                          indexer(),
+                                          top_k(),
+                                          sparse_prefill(),
+                                          append(),
+                                          merge(),
+                                          delta_rule(),
+                                          mamba(),
+                                          short_conv(),
+                                          moe(),
+                                          route(),
+                                          grouped_gemm(),
+                                          repack(),
+                                          attn_res(),
+                                          attn_res_summary(),
+                                          mhc(),
+                                          hyper_connection()};
   return all;
 }
 

@@ -2,6 +2,7 @@
 #include <kiln/kiln.h>
 
 #include <cstddef>
+#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -48,7 +49,31 @@ kiln_status kiln_attention_run(const kiln_op* op, const kiln_attention_args* arg
 
 kiln_status kiln_mla_run(const kiln_op* op, const kiln_mla_args* args, void* workspace,
                          size_t workspace_bytes, void* stream) {
+  // The struct once ended before `sinks`.
+  constexpr std::size_t kShortBytes = offsetof(kiln_mla_args, sinks);
+  kiln_mla_args whole{};
+  if (args != nullptr && args->size == kShortBytes) {
+    std::memcpy(&whole, args, kShortBytes);
+    whole.size = sizeof whole;
+    args = &whole;
+  }
   return api::run("mla", "kiln_mla_args", op, args, workspace, workspace_bytes, stream);
+}
+
+kiln_status kiln_indexer_run(const kiln_op* op, const kiln_indexer_args* args, void* workspace,
+                             size_t workspace_bytes, void* stream) {
+  return api::run("indexer", "kiln_indexer_args", op, args, workspace, workspace_bytes, stream);
+}
+
+kiln_status kiln_top_k_run(const kiln_op* op, const kiln_top_k_args* args, void* workspace,
+                           size_t workspace_bytes, void* stream) {
+  return api::run("top_k", "kiln_top_k_args", op, args, workspace, workspace_bytes, stream);
+}
+
+kiln_status kiln_sparse_prefill_run(const kiln_op* op, const kiln_sparse_prefill_args* args,
+                                    void* workspace, size_t workspace_bytes, void* stream) {
+  return api::run("sparse_prefill", "kiln_sparse_prefill_args", op, args, workspace,
+                  workspace_bytes, stream);
 }
 
 kiln_status kiln_append_run(const kiln_op* op, const kiln_append_args* args, void* workspace,
@@ -65,6 +90,28 @@ kiln_status kiln_delta_rule_run(const kiln_op* op, const kiln_delta_rule_args* a
                                 void* workspace, size_t workspace_bytes, void* stream) {
   return api::run("delta_rule", "kiln_delta_rule_args", op, args, workspace, workspace_bytes,
                   stream);
+}
+
+kiln_status kiln_attn_res_run(const kiln_op* op, const kiln_attn_res_args* args, void* workspace,
+                              size_t workspace_bytes, void* stream) {
+  return api::run("attn_res", "kiln_attn_res_args", op, args, workspace, workspace_bytes, stream);
+}
+
+kiln_status kiln_attn_res_summary_run(const kiln_op* op, const kiln_attn_res_summary_args* args,
+                                      void* workspace, size_t workspace_bytes, void* stream) {
+  return api::run("attn_res_summary", "kiln_attn_res_summary_args", op, args, workspace,
+                  workspace_bytes, stream);
+}
+
+kiln_status kiln_mhc_run(const kiln_op* op, const kiln_mhc_args* args, void* workspace,
+                         size_t workspace_bytes, void* stream) {
+  return api::run("mhc", "kiln_mhc_args", op, args, workspace, workspace_bytes, stream);
+}
+
+kiln_status kiln_hyper_connection_run(const kiln_op* op, const kiln_hyper_connection_args* args,
+                                      void* workspace, size_t workspace_bytes, void* stream) {
+  return api::run("hyper_connection", "kiln_hyper_connection_args", op, args, workspace,
+                  workspace_bytes, stream);
 }
 
 kiln_status kiln_route_run(const kiln_op* op, const kiln_route_args* args, void* workspace,
@@ -86,4 +133,15 @@ kiln_status kiln_repack_run(const kiln_op* op, const kiln_repack_args* args, voi
 kiln_status kiln_moe_run(const kiln_op* op, const kiln_moe_args* args, void* workspace,
                          size_t workspace_bytes, void* stream) {
   return api::run("moe", "kiln_moe_args", op, args, workspace, workspace_bytes, stream);
+}
+
+kiln_status kiln_mamba_run(const kiln_op* op, const kiln_mamba_args* args, void* workspace,
+                           size_t workspace_bytes, void* stream) {
+  return api::run("mamba", "kiln_mamba_args", op, args, workspace, workspace_bytes, stream);
+}
+
+kiln_status kiln_short_conv_run(const kiln_op* op, const kiln_short_conv_args* args,
+                                void* workspace, size_t workspace_bytes, void* stream) {
+  return api::run("short_conv", "kiln_short_conv_args", op, args, workspace, workspace_bytes,
+                  stream);
 }

@@ -7,7 +7,19 @@
 namespace kiln {
 namespace {
 
+// A head that has a selection of its own goes with its KV head. Every rank needs all of the others.
+Json selection_share(Json descriptor, int ranks) {
+  const char* field = descriptor.contains("sparse_block") ? "q_heads" : "heads";
+  if (descriptor.contains(field)) {
+    descriptor[field] = divide_or_replicate(descriptor[field], field, ranks);
+  }
+  return descriptor;
+}
+
 Json head_share(Json descriptor, int ranks) {
+  if (descriptor.at("op") == "indexer" || descriptor.at("op") == "top_k") {
+    return selection_share(std::move(descriptor), ranks);
+  }
   if (descriptor.contains("q_heads")) {
     descriptor["q_heads"] = divide_among(descriptor["q_heads"], "q_heads", ranks);
   }
@@ -77,7 +89,7 @@ int divide_among(int whole, const char* field, int ranks) {
 }
 
 int divide_or_replicate(int whole, const char* field, int ranks) {
-  return ranks % whole == 0 ? 1 : divide_among(whole, field, ranks);
+  return whole > 0 && ranks % whole == 0 ? 1 : divide_among(whole, field, ranks);
 }
 
 Layer gpu_share(const Layer& layer, int tensor_parallel, int expert_parallel) {

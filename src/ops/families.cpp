@@ -19,13 +19,22 @@ struct Family {
 
 constexpr std::array kFamilies = {Family{"attention", attention::make_operation},
                                   Family{"mla", mla::make_operation},
+                                  Family{"indexer", indexer::make_operation},
+                                  Family{"top_k", top_k::make_operation},
+                                  Family{"sparse_prefill", sparse_prefill::make_operation},
                                   Family{"append", append::make_operation},
                                   Family{"merge", merge::make_operation},
                                   Family{"delta_rule", delta_rule::make_operation},
                                   Family{"kda", delta_rule::make_operation},
                                   Family{"moe", moe::make_operation},
+                                  Family{"attn_res", attn_res::make_operation},
+                                  Family{"attn_res_summary", attn_res::make_summary_operation},
+                                  Family{"mhc", mhc::make_operation},
+                                  Family{"hyper_connection", hyper_connection::make_operation},
                                   Family{"route", route::make_operation},
                                   Family{"grouped_gemm", grouped_gemm::make_operation},
+                                  Family{"mamba", mamba::make_operation},
+                                  Family{"short_conv", short_conv::make_operation},
                                   Family{"repack", repack::make_operation}};
 
 }  // namespace

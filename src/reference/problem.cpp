@@ -5,12 +5,20 @@
 #include "ops/route/descriptor.h"
 #include "reference/append_problem.h"
 #include "reference/attention_problem.h"
+#include "reference/attn_res_problem.h"
 #include "reference/delta_rule_problem.h"
 #include "reference/grouped_gemm_problem.h"
+#include "reference/hyper_connection_problem.h"
+#include "reference/indexer_problem.h"
+#include "reference/mamba_problem.h"
 #include "reference/merge_problem.h"
+#include "reference/mhc_problem.h"
 #include "reference/mla_problem.h"
 #include "reference/moe_problem.h"
 #include "reference/route_problem.h"
+#include "reference/short_conv_problem.h"
+#include "reference/sparse_prefill_problem.h"
+#include "reference/top_k_problem.h"
 #include "support/error.h"
 
 namespace kiln {
@@ -85,6 +93,59 @@ constexpr Family kDeltaRule{
         },
 };
 
+constexpr Family kIndexer{
+    .op = "indexer",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_indexer_problem(indexer::parse_descriptor(descriptor),
+                                                 reference::parse_indexer_workload(workload), load);
+        },
+    .edge_workloads = [](const Json&) { return reference::indexer_edge_workloads(); },
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::indexer_kernels(indexer::parse_descriptor(descriptor));
+        },
+    .limits =
+        [](const Json& workload) { return reference::parse_indexer_workload(workload).limits(); },
+};
+
+constexpr Family kTopK{
+    .op = "top_k",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_top_k_problem(top_k::parse_descriptor(descriptor),
+                                               reference::parse_top_k_workload(workload), load);
+        },
+    .edge_workloads =
+        [](const Json& descriptor) {
+          return reference::top_k_edge_workloads(top_k::parse_descriptor(descriptor));
+        },
+    .kernels = [](const Json&) { return reference::top_k_kernels(); },
+    .limits =
+        [](const Json& workload) { return reference::parse_top_k_workload(workload).limits(); },
+};
+
+constexpr Family kSparsePrefill{
+    .op = "sparse_prefill",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_sparse_prefill_problem(
+              sparse_prefill::parse_descriptor(descriptor),
+              reference::parse_attention_workload(workload), load);
+        },
+    .edge_workloads =
+        [](const Json& descriptor) {
+          return reference::sparse_prefill_edge_workloads(
+              sparse_prefill::parse_descriptor(descriptor));
+        },
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::attention_kernels(
+              sparse_prefill::parse_descriptor(descriptor).attention);
+        },
+    .limits = kAttention.limits,
+};
+
 // For a reference that runs on the host.
 std::vector<KernelSpec> no_kernels(const Json& /*descriptor*/) { return {}; }
 
@@ -132,6 +193,44 @@ constexpr Family kMoe{
     .limits = [](const Json& workload) { return reference::parse_moe_workload(workload).limits(); },
 };
 
+constexpr Family kAttnRes{
+    .op = "attn_res",
+    .make_problem = reference::make_attn_res_problem,
+    .edge_workloads = reference::attn_res_edge_workloads,
+    .kernels =
+        [](const Json& descriptor) { return reference::residual_kernels("attn_res", descriptor); },
+    .limits = reference::residual_limits,
+};
+
+constexpr Family kAttnResSummary{
+    .op = "attn_res_summary",
+    .make_problem = reference::make_attn_res_summary_problem,
+    .edge_workloads = reference::attn_res_summary_edge_workloads,
+    .kernels =
+        [](const Json& descriptor) { return reference::residual_kernels("attn_res", descriptor); },
+    .limits = reference::residual_limits,
+};
+
+constexpr Family kMhc{
+    .op = "mhc",
+    .make_problem = reference::make_mhc_problem,
+    .edge_workloads = reference::mhc_edge_workloads,
+    .kernels =
+        [](const Json& descriptor) { return reference::residual_kernels("mhc", descriptor); },
+    .limits = reference::residual_limits,
+};
+
+constexpr Family kHyperConnection{
+    .op = "hyper_connection",
+    .make_problem = reference::make_hyper_connection_problem,
+    .edge_workloads = reference::hyper_connection_edge_workloads,
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::residual_kernels("hyper_connection", descriptor);
+        },
+    .limits = reference::residual_limits,
+};
+
 constexpr Family kRoute{
     .op = "route",
     .make_problem =
@@ -169,10 +268,49 @@ constexpr Family kGroupedGemm{
         },
 };
 
+constexpr Family kMamba{
+    .op = "mamba",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_mamba_problem(mamba::parse_descriptor(descriptor),
+                                               reference::parse_mamba_workload(workload), load);
+        },
+    .edge_workloads = [](const Json&) { return reference::mamba_edge_workloads(); },
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::mamba_kernels(mamba::parse_descriptor(descriptor));
+        },
+    .limits =
+        [](const Json& workload) {
+          return reference::parse_mamba_workload(workload).batch.limits();
+        },
+};
+
+constexpr Family kShortConv{
+    .op = "short_conv",
+    .make_problem =
+        [](const Json& descriptor, const Json& workload, const KernelLoader& load) {
+          return reference::make_short_conv_problem(short_conv::parse_descriptor(descriptor),
+                                                    reference::parse_short_conv_workload(workload),
+                                                    load);
+        },
+    .edge_workloads = [](const Json&) { return reference::short_conv_edge_workloads(); },
+    .kernels =
+        [](const Json& descriptor) {
+          return reference::short_conv_kernels(short_conv::parse_descriptor(descriptor));
+        },
+    .limits =
+        [](const Json& workload) {
+          return reference::parse_short_conv_workload(workload).batch.limits();
+        },
+};
+
 const Family& family_of(const Json& descriptor) {
   const Json& op = descriptor.at("op");
   for (const Family* family :
-       {&kAttention, &kMla, &kDeltaRule, &kAppend, &kMerge, &kMoe, &kRoute, &kGroupedGemm}) {
+       {&kAttention, &kMla, &kIndexer, &kTopK, &kSparsePrefill, &kAppend, &kMerge, &kDeltaRule,
+        &kMamba, &kShortConv, &kMoe, &kRoute, &kGroupedGemm, &kAttnRes, &kAttnResSummary, &kMhc,
+        &kHyperConnection}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
   if (op == "kda") return kDeltaRule;

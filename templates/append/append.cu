@@ -12,12 +12,6 @@ using namespace kiln::append;
 // Of a row of zeros: readers need a positive scale.
 constexpr float kLeastScale = 0x1p-126f;
 
-KILN_DEVICE i64 index_of(const Indices& indices, u32 token) {
-  const i64 offset = token * indices.stride;
-  return indices.is_int64 ? static_cast<const i64*>(indices.data)[offset]
-                          : static_cast<const int*>(indices.data)[offset];
-}
-
 KILN_DEVICE Element* row_at(const TokenRows& rows, u32 token, u32 head) {
   return rows.data + token * rows.token_stride + head * rows.head_stride;
 }
@@ -39,8 +33,7 @@ KILN_DEVICE void load_row(Chunk* chunks, const Element* row, const Params& param
     chunks[i] = unpack_chunk(Share::has(i) ? *source : uint4{});
   }
   if constexpr (kRotate) {
-    const int position =
-        min(max(index_of(params.positions, token), i64{0}), i64{params.cos_sin.last_position});
+    const int position = position_of(params.positions, params.cos_sin, token);
 #pragma unroll
     for (int i = 0; i < Share::kChunks; ++i) {
       if (Share::column(i) >= kRopeDim) continue;
@@ -106,7 +99,8 @@ KILN_DEVICE void append_rows(const Params& params, const Transfer& transfer, u32
   load_row<Share, kRotate>(chunks, row_at(transfer.source, token, head), params, token);
   if constexpr (kFormat != kElementFormat && kComputeScales) {
     const float largest = largest_magnitude<Share::kChunks, kLanes>(chunks);
-    scale = fmaxf(largest / kLargestFp8<kFormat>, kLeastScale);
+    scale = kExponentScales ? __uint_as_float(e4m3_scale_exponent(largest) << 23)
+                            : fmaxf(largest / kLargestFp8<kFormat>, kLeastScale);
   }
   // As unsigned, a negative slot is too large as well.
   if (slot >= static_cast<u64>(params.slot_count)) return;
@@ -114,7 +108,11 @@ KILN_DEVICE void append_rows(const Params& params, const Transfer& transfer, u32
   if constexpr (kFormat == kElementFormat) {
     store_row<Share>(row_at<Element>(transfer.cache, slot, head), chunks);
   } else {
-    if (kComputeScales && Share::leads()) *row_at<float>(transfer.scales, slot, head) = scale;
+    if (kExponentScales && Share::leads()) {
+      *row_at<unsigned char>(transfer.scales, slot, head) = __float_as_uint(scale) >> 23;
+    } else if (kComputeScales && Share::leads()) {
+      *row_at<float>(transfer.scales, slot, head) = scale;
+    }
     store_quantized_row<Share, kFormat>(row_at<unsigned char>(transfer.cache, slot, head), chunks,
                                         scale);
   }

@@ -16,7 +16,10 @@ constexpr int kScorerRegisters = 184;
 constexpr int kAccumulatorRegisters = 160;
 static_assert(kScorerRegisters + 2 * kAccumulatorRegisters == 3 * 168);
 
-constexpr int kGroupColumns = kLatentDim / 2;
+constexpr int kGroupColumns = kValueDim / 2;
+
+// Then a segment's result is written while all three stages of the next one load.
+constexpr bool kRefillsFirst = kSparse;
 
 // Under multicast both blocks' loads write the stage, so both are told.
 KILN_DEVICE void release_stage(StageRing& stages) {
@@ -30,7 +33,7 @@ KILN_DEVICE void release_stage(StageRing& stages) {
 
 KILN_DEVICE void multiply_values(Accumulator<kGroupColumns>& out, int stage, int first_column) {
   const Tile tile = tile_of(stage);
-  const Tile probabilities{uniform(tile.row_address(kRopePanel, 0))};
+  const Tile probabilities{uniform(tile.row_address(kProbabilityPanel, 0))};
   const Tile values{uniform(tile.row_address(first_column / kPanelElements, 0))};
   pin<kGroupColumns / 2>(out.sums);
   wgmma_fence();
@@ -58,16 +61,21 @@ KILN_DEVICE void accumulate_segments(const Params& params, int warp) {
     if (steps == 0) return;
     Accumulator<kGroupColumns> out;
     out.clear();
-    // Step -1 only refills the stage of the queries.
+    // Step -1 only refills the stage of the queries, and step `steps` that of the next segment's.
+    const int begin = kRefillsFirst && number > 0 ? 0 : -1;
+    const int end = kRefillsFirst && await_segment(number + 1) > 0 ? steps + 1 : steps;
 #pragma unroll 1
-    for (int step = -1; step < steps; ++step) {
+    for (int step = begin; step < end; ++step) {
       scored(stages.stage).wait(stages.parity);
-      if (step >= 0) {
+      if (step >= 0 && step < steps) {
         out.rescale(shared().rescale[stages.stage] + first_row);
         multiply_values(out, stages.stage, first_column);
       }
       release_stage(stages);
       loader.load_next();
+    }
+    if (kUnrotateOut && first_column > 0) {
+      out.unrotate(shared().queries.angles[number % 2][fresh_lane()]);
     }
     out.finish(params, segment_at(number), shared().totals, first_row, first_column);
     __syncwarp();

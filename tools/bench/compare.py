@@ -13,8 +13,10 @@ import torch
 from attention_peers import attention_settings
 from delta_rule_peers import delta_rule_settings
 from kiln_program import FOLDER, default_kiln, run_bench
+from mamba_peers import mamba_settings
 from moe_peers import moe_settings
 from peer import Row, Setting
+from residual_peers import residual_settings
 from timing import median_us
 
 
@@ -51,6 +53,10 @@ def summarize(error: Exception) -> str:
 def settings_for(row: Row, with_flex: bool) -> Iterator[Setting]:
     if row.get("group") in ("kda", "delta_rule"):
         return delta_rule_settings(row)
+    if row.get("op") in ("mamba", "short_conv"):
+        return mamba_settings(row)
+    if row.get("group") == "residual":
+        return residual_settings(row)
     return moe_settings(row) if "tokens" in row else attention_settings(row, with_flex)
 
 
@@ -59,6 +65,8 @@ def time_peers(row: Row, with_flex: bool, result: Result) -> None:
     quantised = "fp8" in row.get("kv_dtype", "") or row.get("weights", "bf16") != "bf16"
     if "latent_dim" in row or quantised:
         return  # PyTorch has no kernel for the same task.
+    if row.get("op") in ("indexer", "top_k", "sparse_prefill"):
+        return  # sparse.py has their peers.
     try:
         for setting in settings_for(row, with_flex):
             try:

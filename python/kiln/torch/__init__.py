@@ -7,5 +7,19 @@ They run on the current stream, take their workspace from PyTorch's allocator, a
 from kiln.torch._delta_rule import delta_rule
 from kiln.torch._dispatch import describe, prepare, run
 from kiln.torch._functions import append, attention, moe
+from kiln.torch._mamba import mamba, short_conv
+from kiln.torch._sparse import index_scores, top_k
 
-__all__ = ["append", "attention", "delta_rule", "describe", "moe", "prepare", "run"]
+__all__ = [
+    "append",
+    "attention",
+    "delta_rule",
+    "describe",
+    "index_scores",
+    "mamba",
+    "moe",
+    "prepare",
+    "run",
+    "short_conv",
+    "top_k",
+]

@@ -1,6 +1,7 @@
 #include "ops/append/arguments.h"
 
 #include "descriptor/tensor_check.h"
+#include "ops/rope_table.h"
 #include "ops/row_kernel.h"
 #include "support/error.h"
 
@@ -14,14 +15,14 @@ class SlotArrays {
       : length_{page_size > 0 ? "pages" : "slots"}, page_size_(page_size), device_(device) {}
 
   template <typename... Inner>
-  void check(const DLTensor* tensor, const char* name, DLDataType dtype, Layout layout,
-             Inner... inner) {
+  void check(const DLTensor* tensor, const char* name, std::initializer_list<DLDataType> dtypes,
+             Layout layout, Inner... inner) {
     if (page_size_ > 0) {
       const Axis page{"page_size", page_size_};
       check_tensor(tensor, device_,
-                   {name, {dtype}, {length_, page, inner...}, layout, Access::kWrite});
+                   {name, dtypes, {length_, page, inner...}, layout, Access::kWrite});
     } else {
-      check_tensor(tensor, device_, {name, {dtype}, {length_, inner...}, layout, Access::kWrite});
+      check_tensor(tensor, device_, {name, dtypes, {length_, inner...}, layout, Access::kWrite});
     }
     length_.extent = tensor->shape[0];
   }
@@ -42,12 +43,17 @@ void check_scales(const Descriptor& descriptor, const kiln_append_args& args, in
     check_scale(args.k_scale, device, "k_scale", heads);
     check_scale(args.v_scale, device, "v_scale", heads);
   } else if (descriptor.scales == Scales::kToken) {
-    cache.check(args.k_scale, "k_scale", kFloat32, Layout::kAnyStrides, heads);
-    cache.check(args.v_scale, "v_scale", kFloat32, Layout::kAnyStrides, heads);
+    cache.check(args.k_scale, "k_scale", {kFloat32}, Layout::kAnyStrides, heads);
+    cache.check(args.v_scale, "v_scale", {kFloat32}, Layout::kAnyStrides, heads);
   } else {
     check_absent(args.k_scale, "k_scale", "with group scales the keys are not FP8");
-    cache.check(args.v_scale, "v_scale", kFloat32, Layout::kContiguousRows,
-                Axis{"value_dim / 128", descriptor.value_rows()});
+    if (descriptor.exponent_scales()) {
+      cache.check(args.v_scale, "v_scale", {{kDLFloat8_e8m0fnu, 8, 1}, {kDLUInt, 8, 1}},
+                  Layout::kContiguousRows, Axis{"groups + 1", kExponentBytes});
+    } else {
+      cache.check(args.v_scale, "v_scale", {kFloat32}, Layout::kContiguousRows,
+                  Axis{"value_dim / 128", descriptor.value_rows()});
+    }
   }
 }
 
@@ -60,20 +66,12 @@ void check_rope(const Descriptor& descriptor, const kiln_append_args& args, int 
     check_absent(args.q, "q", kReason);
     return;
   }
-  const DLDataType dtype = dtype_of(descriptor.dtype);
-  check_tensor(args.positions, device, {"positions", {kInt32, kInt64}, {tokens}});
-  check_tensor(args.cos_sin, device,
-               {"cos_sin",
-                {kFloat32, dtype},
-                {{"max_positions"}, {"rope_dim", descriptor.rope_dim}},
-                Layout::kVectorRows});
-  if (args.cos_sin->shape[0] == 0) {
-    fail(KILN_INVALID_ARGUMENT, "cos_sin has no rows; pass one for each position");
-  }
+  check_rope_table(args.positions, args.cos_sin, device, tokens, descriptor.rope_dim,
+                   descriptor.dtype);
   if (args.q == nullptr) return;
   check_tensor(args.q, device,
                {"q",
-                {dtype},
+                {dtype_of(descriptor.dtype)},
                 {tokens, {"q_heads"}, {"head_dim", descriptor.head_dim}},
                 Layout::kVectorRows,
                 Access::kWrite});
@@ -92,9 +90,9 @@ Limits validate_arguments(const Descriptor& descriptor, const kiln_append_args& 
   check_tensor(args.slots, device, {"slots", {kInt32, kInt64}, {tokens}});
 
   SlotArrays cache(descriptor.page_size, device);
-  cache.check(args.k_cache, "k_cache", dtype_of(descriptor.key_format(), descriptor.dtype),
+  cache.check(args.k_cache, "k_cache", {dtype_of(descriptor.key_format(), descriptor.dtype)},
               Layout::kVectorRows, heads, head_dim);
-  cache.check(args.v_cache, "v_cache", dtype_of(descriptor.kv_format, descriptor.dtype),
+  cache.check(args.v_cache, "v_cache", {dtype_of(descriptor.kv_format, descriptor.dtype)},
               Layout::kVectorRows, heads, value_dim);
   check_scales(descriptor, args, device, cache);
   check_rope(descriptor, args, device, tokens);

@@ -11,19 +11,24 @@ from pathlib import Path
 import torch
 
 import kiln
-from simulation import attention, delta_rule, moe
+from simulation import attention, delta_rule, mamba, moe, sparse
 
 FAKES = Path(os.environ.get("KILN_BUILD_DIR", Path(__file__).parents[3] / "build")) / "fake_driver"
 # What a child process needs to find the same fake GPUs and compiler.
 ENVIRONMENT = {"FAKE_GPUS": "90:132 80:108", "KILN_NVRTC": str(FAKES / "libfake_nvrtc.so")}
 CONTRACTS = {
     "attention": attention.attend,
+    "indexer": sparse.index_scores,
+    "top_k": sparse.top_k,
+    "sparse_prefill": sparse.attend_blocks,
     "append": attention.append,
     "merge": attention.merge,
     "delta_rule": delta_rule.delta_rule,
     "kda": delta_rule.delta_rule,
     "moe": moe.moe,
     "repack": moe.repack,
+    "mamba": mamba.mamba,
+    "short_conv": mamba.short_conv,
 }
 _EXCHANGE_NAME = b"dlpack_exchange_api"
 
@@ -88,6 +93,10 @@ def _run(op, **arguments):
         for name, value in arguments.items()
         if value is not None and name not in ("stream", "workspace")
     }
+    if "selected_blocks" in given:
+        contract = sparse.attend_blocks
+    elif "q_latent" in given and "indices" in given:
+        contract = sparse.attend_slots
     if contract is not None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             contract(op.descriptor, **given)
