@@ -17,7 +17,9 @@ struct Tile {
 };
 
 // A block's tiles, dealt round the grid. Within an expert the token tiles run fastest, so that
-// blocks that run together share weights through L2.
+// blocks that run together share weights through L2. Their order turns from one weight tile to the
+// next: a block that always drew the short ones would run ahead, and its weights would be read
+// twice.
 //
 // With kPaired, blocks 2i and 2i + 1 take two token tiles of the same weights. An odd token tile
 // that is left over pairs with itself on the next weights.
@@ -69,12 +71,17 @@ struct TileWalk {
   };
 
   static KILN_DEVICE Place place_of(u32 in_expert, u32 token_tiles) {
-    if (!kPaired) return {in_expert / token_tiles, in_expert % token_tiles, false};
+    if (!kPaired) {
+      const u32 weight_tile = in_expert / token_tiles;
+      return {weight_tile, (in_expert + weight_tile) % token_tiles, false};
+    }
     const u32 first = in_expert / (2 * token_tiles) * 2;
     const u32 in_two = in_expert - first * token_tiles;
     const u32 even = token_tiles & ~1u;
-    if (in_two < even) return {first, in_two, true};
-    if (in_two < 2 * even) return {first + 1, in_two - even, true};
+    if (in_two < 2 * even) {
+      const u32 weight_tile = first + (in_two >= even);
+      return {weight_tile, (in_two + 2 * weight_tile) % even, true};
+    }
     return {first + in_two % 2, even, false};
   }
 };

@@ -36,11 +36,13 @@ double cost_us(const Shape& shape, const Load& load, const Tiles& tiles) {
   const double store_us = output_bytes / kSmL2BytesPerUs;
   const double busy_us = tiles.writer_warps != 0 ? std::max(product_us, store_us) + 0.2 * store_us
                                                  : product_us + 0.7 * store_us;
-  // Multicast spares L2 but not an SM's own port, and each block waits for the other.
+  // Multicast spares L2 but not an SM's own port, and each block waits for the other. Over many
+  // token tiles power sets the clock, and the traffic that it saves outweighs the waits.
   const bool multicast = tiles.multicast != 0;
+  const double pairing = cut.tiles >= 8 ? 0.98 : 1.03;
   const double each_us =
       tile_us(busy_us, weight_bytes * (multicast ? 0.75 : 1), cut.width * row_bytes) *
-      (multicast ? 1.03 : 1) * (tiles.stages < 4 ? 1.05 : 1);
+      (multicast ? pairing : 1) * (tiles.stages < 4 ? 1.05 : 1);
   // DRAM prefers 256 bytes of a row to 128.
   const double dram_bytes =
       tiles_of_weights * (weight_bytes * (tiles.depth * operand_bytes(shape) == 128 ? 1.04 : 1) +
