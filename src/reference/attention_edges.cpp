@@ -2,6 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "attention/params.h"
+#include "ops/attention/tiles.h"
+#include "ops/resources.h"
 #include "reference/attention_workload.h"
 
 namespace kiln::reference {
@@ -144,7 +147,12 @@ void add_logit_workloads(const Descriptor& descriptor, Workloads& workloads) {
     const double scale = std::min(descriptor.soft_cap, 50.0) / std::sqrt(descriptor.head_dim);
     workloads.push_back(named("cap-bites", ragged(), {{"scale", scale}, {"lse", true}}));
   }
-  if (descriptor.batch_invariant) workloads.push_back(with_lse("fixed-cuts", around(2048)));
+  if (!descriptor.batch_invariant) return;
+  const auto around_cut = [&](bool wgmma) {
+    return around(round_up(attention::kLeastCutKeys, invariant_keys(descriptor, wgmma)));
+  };
+  workloads.push_back(with_lse("fixed-cuts", around_cut(false)));
+  workloads.push_back(with_lse("fixed-cuts-wgmma", around_cut(true)));
 }
 
 void add_expression_workloads(const Descriptor& descriptor, Workloads& workloads) {

@@ -5,10 +5,8 @@
 
 extern "C" __global__ void __launch_bounds__(kThreads, 4)
     attention_fold(const __grid_constant__ PrefillParams params) {
-  // The plan is older than the kernel ahead.
+  // The plan and the lengths are older than the kernel ahead, so they are read while it runs.
   const Plan plan = *params.plan;
-  join_kernel_chain();
-
   const u32 columns = plan.spread_tokens * kQHeads * kQuadsPerRow;
   for (u32 column = blockIdx.x * kThreads + threadIdx.x; column < columns;
        column += gridDim.x * kThreads) {
@@ -20,6 +18,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
     const int in_pack = head % kPackedHeads;
     const int first_row = params.spread_rows[own.request] + own.token * kPackedHeads + in_pack;
 
+    join_kernel_chain();
     Partial folded;
 #pragma unroll 8
     for (int piece = 0; piece < pieces; ++piece) {
@@ -28,4 +27,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, 4)
     }
     folded.write_output(params.output, {own.request, request.q_begin + own.token, head}, quad);
   }
+  join_kernel_chain();
 }

@@ -96,8 +96,11 @@ struct DecodeParams {
   const Plan* plan;  // null unless the prefill kernel runs just ahead
 };
 
-// Under batch_invariant, keys are cut at multiples of this. Changing it changes output bits.
-constexpr int kCutKeys = 2048;
+// Under batch_invariant, keys are cut at multiples of this, rounded up to whole steps. Changing it
+// changes output bits.
+constexpr int kLeastCutKeys = 2048;
+// A stashed row is its sums, the running maximum and the denominator.
+constexpr int kStashExtraFloats = 2;
 // Partial rows for the requests whose keys are spread, in pieces, over several blocks.
 constexpr int kSpreadRows = 32768;
 constexpr int kNotSpread = -1;
@@ -115,9 +118,11 @@ struct PrefillParams {
   Output output;
   Plan* plan;
   int sm_count;
-  int* spread_rows;  // each request's first partial row, or kNotSpread; null if no fold follows
+  bool may_idle;     // by the host's count, the tiles could leave half of the SMs idle
+  int* spread_rows;  // each request's first partial row, or kNotSpread
   SpreadToken* spread_tokens;
-  float* partials;  // kSpreadRows rows, then a tile's for each block
+  float* partials;  // kSpreadRows rows
+  float* stashes;   // a tile's rows for each block
 };
 
 struct WgmmaPrefillParams {

@@ -78,9 +78,8 @@ KILN_DEVICE int piece_keys_for(int longest_keys, int pieces) {
   return kCutsKeys ? min(whole_steps, kPieceKeys) : whole_steps;
 }
 
-// Requests of up to `most_q` queries get partial rows in their order, for as long as the rows last.
-// Returns how many tokens they have.
-KILN_DEVICE int spread_requests(const PrefillParams& params, int piece_keys, int most_q) {
+// Returns how many tokens the spread requests have.
+KILN_DEVICE int spread_requests(const PrefillParams& params, int piece_keys, bool sms_idle) {
   __shared__ u32 scratch[2][kThreads / 32];
   u32 rows_taken = 0;
   u32 tokens = 0;
@@ -88,12 +87,9 @@ KILN_DEVICE int spread_requests(const PrefillParams& params, int piece_keys, int
     const int index = first + threadIdx.x;
     const Request request =
         index < params.batch.requests ? load_request(params.batch, index) : Request{};
-    const int pieces = Pieces(request, piece_keys).count;
-    const u64 rows = u64(pieces) * request.q_len * kQHeads;
-    const bool wanted = pieces > 1 && request.q_len > params.batch.decode_max_q &&
-                        request.q_len <= most_q && rows <= kSpreadRows;
-    const PrefixSum<u32> row_sum = block_prefix_sum<u32>(wanted ? rows : 0, scratch[0]);
-    const bool spread = wanted && rows_taken + row_sum.before + rows <= kSpreadRows;
+    const u32 rows = spread_rows_wanted(params.batch, request, piece_keys, sms_idle);
+    const PrefixSum<u32> row_sum = block_prefix_sum(rows, scratch[0]);
+    const bool spread = rows > 0 && rows_taken + row_sum.before + rows <= kSpreadRows;
     const PrefixSum<u32> token_sum = block_prefix_sum<u32>(spread ? request.q_len : 0, scratch[1]);
     if (index < params.batch.requests) {
       params.spread_rows[index] = spread ? int(rows_taken + row_sum.before) : kNotSpread;
@@ -112,19 +108,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   join_kernel_chain();
   const int sms = params.sm_count;
   Plan plan{.prefill_blocks = sms, .decode_sms = sms, .piece_keys = kCutKeys};
-  const bool may_share = kShareSms && !kBatchInvariant && params.batch.requests > 1;
-  const bool may_spread = params.spread_rows != nullptr;
-  if (may_share || may_spread) {
+  const bool may_share = kShareSms && params.batch.requests > 1;
+  if constexpr (kBatchInvariant) {
+    plan.spread_tokens = spread_requests(params, kCutKeys, params.may_idle);
+  } else if (may_share || params.may_idle) {
     const Load load = measure(params);
     if (may_share) plan.prefill_blocks = sms_for_prefill(load, sms);
     if (plan.prefill_blocks < sms) plan.decode_sms = sms - plan.prefill_blocks;
-    if (may_spread) {
+    if (params.may_idle) {
       const int pieces = __fdividef(plan.prefill_blocks, fmaxf(load.tiles, 1.0f));
-      if (!kBatchInvariant && pieces > 1)
-        plan.piece_keys = piece_keys_for(load.longest_keys, pieces);
-      // Without a decode kernel, short queries need spreading however many there are.
-      const int most_q = pieces > 1 ? kSpreadRows : kBatchInvariant ? kTileTokens : 0;
-      plan.spread_tokens = spread_requests(params, plan.piece_keys, most_q);
+      if (pieces > 1) plan.piece_keys = piece_keys_for(load.longest_keys, pieces);
+      plan.spread_tokens = spread_requests(params, plan.piece_keys, pieces > 1);
     }
   }
   if (threadIdx.x == 0) *params.plan = plan;

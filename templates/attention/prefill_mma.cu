@@ -114,7 +114,9 @@ KILN_DEVICE void attend_tile(const PrefillParams& params, const Tile& tile, int 
       multiply_outputs(out, scores, v_loader.tile);
     }
   }
-  if (has_rows) store_tile(params, tile, warp, softmax.rows, out);
+  if (has_rows) {
+    store_tile(params, tile, warp, stash_in_workspace(params, warp), softmax.rows, out);
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)

@@ -10,10 +10,6 @@
 constexpr int kSectionKeys = (16 << 20) / ((kHeadDim + kValueDim) * kKvBytes);
 constexpr int kKeyAlignment = kBatchInvariant ? kKeyTile : kPaged ? kBoxKeys : 1;
 
-KILN_DEVICE int spread_rows_of(const PrefillParams& params, int request) {
-  return params.spread_rows != nullptr ? params.spread_rows[request] : kNotSpread;
-}
-
 // Sets the steps from keys_begin on, and says whether keys remain after them.
 KILN_DEVICE bool cover_keys(Tile& tile) {
   const int cut =
@@ -32,12 +28,10 @@ KILN_DEVICE void narrow_to_piece(Tile& tile, const Request& request, int piece_k
                         : piece_begin;
   const int keys_end = min(tile.keys_end(), piece_begin + piece_keys);
   tile.steps = max(1, ceil_div(keys_end - tile.keys_begin, kKeyTile));
-  tile.suspends = true;
 }
 
-KILN_DEVICE Tile make_tile(const PrefillParams& params, int index, u32 ticket) {
+KILN_DEVICE Tile make_tile(const PrefillParams& params, int index, int spread_rows, u32 ticket) {
   const Request request = load_request(params.batch, index);
-  const int spread_rows = spread_rows_of(params, index);
   Tile tile;
   tile.first_dim = ticket % kSlices * kSliceDim;
   ticket /= kSlices;
@@ -63,9 +57,10 @@ KILN_DEVICE Tile make_tile(const PrefillParams& params, int index, u32 ticket) {
   tile.keys_begin = u32(first_visible_key(tile.first_position)) / kKeyAlignment * kKeyAlignment;
   if constexpr (kMaskCode) trim_empty_keys(params.scoring, tile);
   tile.resumes = false;
+  tile.continues = false;
   if (spread_rows == kNotSpread) {
-    tile.partial_row = kSpreadRows + blockIdx.x * kTileRows;
-    tile.suspends = cover_keys(tile);
+    tile.partial_row = kNotSpread;
+    tile.continues = cover_keys(tile);
   } else {
     tile.partial_row =
         spread_row(spread_rows, request.q_len, piece, tile.first_head) + token * kPackedHeads;
@@ -77,39 +72,53 @@ KILN_DEVICE Tile make_tile(const PrefillParams& params, int index, u32 ticket) {
 
 // Moves to the piece that this block must attend next, if the tile has one.
 KILN_DEVICE bool advance_piece(const Scoring& scoring, Tile& tile) {
-  if (!kCutsKeys || !tile.suspends || tile.partial_row < kSpreadRows) return false;
+  if (!kCutsKeys || !tile.continues) return false;
   tile.keys_begin = kMaskCode ? tile.piece_end : tile.keys_begin + tile.steps * kKeyTile;
   tile.resumes = true;
-  tile.suspends = cover_keys(tile);
+  tile.continues = cover_keys(tile);
   skip_empty_steps(scoring, tile);
   return true;
 }
 
 // Walks the requests 32 at a time, one in each lane of a warp. Tickets must not decrease.
+//
+// Under batch_invariant it works out the spread requests' rows as the plan kernel does, so that a
+// block's first tile need not wait for that kernel.
 struct TicketReader {
   int first_request = -32;
   u32 lane_begin = 0;
   u32 lane_end = 0;
+  int lane_spread_rows;
+  u32 rows_taken = 0;
 
   KILN_DEVICE Tile read(const PrefillParams& params, u32 ticket) {
     while (!__any_sync(kAllLanes, ticket < lane_end)) {
       first_request += 32;
       if (first_request >= params.batch.requests) return Tile{};
-      const u32 tickets = tickets_of(params, first_request + lane_index());
+      const u32 tickets = open_request(params, first_request + lane_index());
       lane_end = __shfl_sync(kAllLanes, lane_end, 31) + warp_inclusive_sum(tickets);
       lane_begin = lane_end - tickets;
     }
     const int lane = __ffs(__ballot_sync(kAllLanes, ticket < lane_end)) - 1;
-    return make_tile(params, first_request + lane,
+    return make_tile(params, first_request + lane, __shfl_sync(kAllLanes, lane_spread_rows, lane),
                      ticket - __shfl_sync(kAllLanes, lane_begin, lane));
   }
 
  private:
-  static KILN_DEVICE u32 tickets_of(const PrefillParams& params, int index) {
-    if (index >= params.batch.requests) return 0;
-    const Request request = load_request(params.batch, index);
-    const bool spread = spread_rows_of(params, index) != kNotSpread;
+  // Returns its number of tickets.
+  KILN_DEVICE u32 open_request(const PrefillParams& params, int index) {
+    const bool exists = index < params.batch.requests;
+    const Request request = exists ? load_request(params.batch, index) : Request{};
+    if constexpr (kBatchInvariant) {
+      const u32 rows = spread_rows_wanted(params.batch, request, kCutKeys, params.may_idle);
+      const u32 rows_end = rows_taken + warp_inclusive_sum(rows);
+      lane_spread_rows = rows > 0 && rows_end <= kSpreadRows ? int(rows_end - rows) : kNotSpread;
+      rows_taken = min(__shfl_sync(kAllLanes, rows_end, 31), kSpreadRows);
+    } else {
+      lane_spread_rows = exists && params.may_idle ? params.spread_rows[index] : kNotSpread;
+    }
     if (request.q_len <= params.batch.decode_max_q) return 0;
+    const bool spread = lane_spread_rows != kNotSpread;
     const int pieces = spread ? Pieces(request, piece_keys_of(*params.plan)).count : 1;
     return pieces * ceil_div<u32>(request.q_len, kTileTokens) * kPacks * kSlices;
   }

@@ -14,7 +14,9 @@ constexpr int kTileTokens = kTileRows / kPackedHeads;
 constexpr int kPacksPerKvHead = kGroup / kPackedHeads;
 constexpr int kPacks = kKvHeads * kPacksPerKvHead;
 constexpr int kQHeads = kKvHeads * kGroup;
-static_assert(kGroup % kPackedHeads == 0 && (!kBatchInvariant || kCutKeys % kKeyTile == 0));
+static_assert(kGroup % kPackedHeads == 0);
+
+constexpr int kCutKeys = ceil_div(kLeastCutKeys, kKeyTile) * kKeyTile;
 
 // Of the pieces that one block folds.
 constexpr bool kCutsKeys = kBatchInvariant || kFp8Products;
@@ -37,9 +39,9 @@ struct alignas(16) Tile {
   int request;
   int q_len;
   int first_dim;
-  int partial_row;  // of the tile's first row
-  bool resumes;     // the partial rows hold the earlier pieces
-  bool suspends;    // the result goes to the partial rows
+  int partial_row;  // of the tile's first row if the request is spread, else kNotSpread
+  bool resumes;     // the stash holds the earlier pieces
+  bool continues;   // this block attends the next piece next
   int live_end;     // a mask expression hides every key from here on
   int piece_end;    // where steps are judged: the end of the keys that they are drawn from
 
@@ -68,6 +70,19 @@ struct Pieces {
     count = max(1u, ceil_div<u32>(request.kv_len - keys_begin, piece_keys));
   }
 };
+
+// The partial rows that a request asks for, or 0 if it is not to be spread. Requests get them in
+// their order, for as long as the rows last.
+KILN_DEVICE u32 spread_rows_wanted(const Batch& batch, const Request& request, int piece_keys,
+                                   bool sms_idle) {
+  // Without a decode kernel, short queries need spreading however many there are.
+  const int most_q = sms_idle ? kSpreadRows : kBatchInvariant ? kTileTokens : 0;
+  const int pieces = Pieces(request, piece_keys).count;
+  const u64 rows = u64(pieces) * request.q_len * kQHeads;
+  const bool wanted = pieces > 1 && request.q_len > batch.decode_max_q && request.q_len <= most_q &&
+                      rows <= kSpreadRows;
+  return wanted ? rows : 0;
+}
 
 KILN_DEVICE int piece_keys_of(const Plan& plan) {
   return kBatchInvariant ? kCutKeys : plan.piece_keys;

@@ -10,10 +10,11 @@
 #include "attention/prefill_wgmma_load.cuh"
 
 // The block starts with 65,536 / kThreads registers a thread, rounded down to 8, and cannot end up
-// with more: asking for them would hang. One consumer has enough from the start.
-constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+// with more: asking for them would hang. Two warpgroups have enough from the start.
+constexpr bool kMovesRegisters = kThreads > 256;
+constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
 constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : kWidens ? 216 : 232;
-static_assert(kConsumers == 1 ||
+static_assert(!kMovesRegisters ||
               kProducerWarps * kProducerRegisters + kConsumerWarps * kConsumerRegisters <=
                   65536 / kThreads / 8 * 8 * (kThreads / 32));
 
@@ -87,7 +88,7 @@ struct Consumer {
         close_tile(ending_rows);
         return;
       }
-      q_ring.advance();
+      if (!keeps_queries()) q_ring.advance();
       begin_tile();
       issue_scores();
       issue_outputs(has_sums);
@@ -101,6 +102,13 @@ struct Consumer {
 
  private:
   KILN_DEVICE int warpgroup() const { return warp / 4; }
+
+  KILN_DEVICE bool keeps_queries() const { return kCutsKeys && tile.resumes; }
+
+  KILN_DEVICE bool frees_queries(int step) const {
+    if constexpr (kQInRegisters) return step == 0 && !keeps_queries();
+    return step == tile.steps - 1 && !(kCutsKeys && tile.continues);
+  }
 
   // Warpgroups take turns at the tensor cores, so that one's softmax meets another's products.
   KILN_DEVICE void await_turn() const {
@@ -122,13 +130,15 @@ struct Consumer {
   // The ending tile's record stays in shared memory, since registers are scarcest where two
   // overlap.
   KILN_DEVICE void close_tile(const RowSoftmax* rows) {
-    store_tile(params, Tile(Shared::tile(unclosed_tiles.stage)), warp, rows, out);
+    WarpStash& stash = kStashInShared ? Shared::stash(warp) : stash_in_workspace(params, warp);
+    store_tile(params, Tile(Shared::tile(unclosed_tiles.stage)), warp, stash, rows, out);
     __syncwarp();
     unclosed_tiles.release();
   }
 
   KILN_DEVICE void begin_tile() {
     softmax.begin(params.scoring, tile, warp);
+    if (keeps_queries()) return;
     q_ring.wait_until_full();
     if constexpr (kQInRegisters) {
       const int lane = lane_index();
@@ -188,7 +198,7 @@ struct Consumer {
     wgmma_wait<kGroupsInFlight>();
     pin<kScores>(scores);
     k_ring.release();
-    if (step == (kQInRegisters ? 0 : tile.steps - 1) && lane_index() == 0) q_ring.empty().arrive();
+    if (frees_queries(step) && lane_index() == 0) q_ring.empty().arrive();
     softmax.step(params.scoring, tile, warp, keys, scores);
     pin<kScores>(scores);
   }
@@ -225,18 +235,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Shared::init_barriers();
   }
   publish_barriers();
-  join_kernel_chain();
+  // The inputs are older than the plan kernel. Under batch_invariant only its ticket counter is
+  // needed, which the scheduling warp waits for.
+  if constexpr (!kBatchInvariant) join_kernel_chain();
 
   const int warp = warp_index();
   if (warp < kProducerWarps) {
-    if constexpr (kConsumers > 1) give_registers_down_to<kProducerRegisters>();
+    if constexpr (kMovesRegisters) give_registers_down_to<kProducerRegisters>();
     if (warp == 0) schedule_tiles(params);
     if (warp == 1) load_k(params);
     if (warp == 2) load_v(params);
     if (kFp8Products && warp == 3) transpose_v();
     if (kWidens && warp >= 4) widen_cache(warp - 4);
   } else {
-    if constexpr (kConsumers > 1) take_registers_up_to<kConsumerRegisters>();
+    if constexpr (kMovesRegisters) take_registers_up_to<kConsumerRegisters>();
     Consumer consumer{params.common, warp - kProducerWarps};
     consumer.run();
   }

@@ -1,6 +1,7 @@
 // Where the wgmma prefill kernel's tiles and barriers lie in shared memory.
 #pragma once
 
+#include "attention/prefill_stash.cuh"
 #include "attention/prefill_steps.cuh"
 #include "common/pipeline.cuh"
 #include "common/wgmma.cuh"
@@ -51,7 +52,8 @@ struct Shared {
   static constexpr int kV = kK + kKvStages * kKBytes;
   static constexpr int kConvertedK = kV + kKvStages * kVBytes;
   static constexpr int kConvertedV = kConvertedK + kConvertedStages * kConvertedKBytes;
-  static constexpr int kTiles = kConvertedV + kConvertedStages * kConvertedVBytes;
+  static constexpr int kStashes = kConvertedV + kConvertedStages * kConvertedVBytes;
+  static constexpr int kTiles = kStashes + kStashInShared * kConsumerWarps * sizeof(WarpStash);
   static constexpr int kTileRing = kTiles + kTileSlots * sizeof(Tile);
   static constexpr int kQRing = kTileRing + TileRing::kBarrierBytes;
   static constexpr int kKRing = kQRing + QRing::kBarrierBytes;
@@ -72,6 +74,9 @@ struct Shared {
   }
   static KILN_DEVICE KvTile converted_v(int stage) {
     return {at(kConvertedV + stage * kConvertedVBytes)};
+  }
+  static KILN_DEVICE WarpStash& stash(int warp) {
+    return reinterpret_cast<WarpStash*>(dynamic_shared + kStashes)[warp];
   }
   static KILN_DEVICE Tile& tile(int slot) {
     return reinterpret_cast<Tile*>(dynamic_shared + kTiles)[slot];

@@ -32,7 +32,7 @@ KILN_DEVICE void load_queries(const TensorMap& map, const Tile& tile, QRing& rin
 
 KILN_DEVICE void schedule_tiles(const WgmmaPrefillParams& params) {
   Plan& plan = *params.common.plan;
-  const u32 blocks = plan.prefill_blocks;
+  const u32 blocks = kBatchInvariant ? gridDim.x : plan.prefill_blocks;
   TileRing tiles = Shared::tile_ring();
   QRing queries = Shared::q_ring();
   TicketReader reader;
@@ -47,8 +47,9 @@ KILN_DEVICE void schedule_tiles(const WgmmaPrefillParams& params) {
         tiles.full().arrive();
       }
       tiles.advance();
+      if (tile.steps > 0 && !(kCutsKeys && tile.resumes)) load_queries(params.q, tile, queries);
+      if constexpr (kBatchInvariant) join_kernel_chain();
       if (tile.steps == 0) return;
-      load_queries(params.q, tile, queries);
       Shared::tile_nearly_loaded().wait(parity);
       parity ^= 1;
     } while (advance_piece(params.common.scoring, tile));

@@ -15,7 +15,7 @@ namespace {
 using reference::HostTensor;
 using reference::UploadedTensor;
 
-constexpr int kPromptTokens = 4300;  // past the fixed cuts at 2,048 and 4,096 keys
+constexpr int kPromptTokens = 4300;  // past the second fixed cut of every key tile
 constexpr int kPromptRequest = 31;
 constexpr const char* kWorkload = R"({
     "batch": [{"count": 30, "q": 1, "kv": 2500}, {"q": 77, "kv": 300}, {"q": 4300, "kv": 4300},
@@ -197,7 +197,7 @@ std::string differences_under(const LoadedOperation& operation, const Prompt& pr
   note("among 63 others", prompt.among_others(operation));
   note("alone", prompt.one_by_one(operation, {0, kPromptTokens}));
   note("in chunks", prompt.one_by_one(operation, odd_chunks));
-  for (const int cut : {4, 2048, 4096}) {
+  for (const int cut : {4, 2048, 2064, 2080, 2112, 4096, 4128, 4160, 4224}) {
     note("decoded alone", prompt.one_by_one(operation, every(1, cut - 4, cut + 4)));
   }
   // Only pages let the requests of a batch share keys.
@@ -223,6 +223,9 @@ TEST_CASE_METHOD(GpuFixture, "batch-invariant attention gives a token the same b
       R"({"q_heads": 3, "kv_heads": 1, "head_dim": 80, "page_size": 3, "kv_dtype": "fp8_e5m2",
           "kv_scales": "token", "window": 100, "alibi": true})",
       R"({"q_heads": 2, "head_dim": 192, "value_dim": 128, "chunk": 3000})",
+      R"({"q_heads": 8, "kv_heads": 1, "head_dim": 64, "page_size": 16, "window": 128})",
+      R"({"q_heads": 4, "kv_heads": 2, "head_dim": 256, "page_size": 16})",
+      R"({"q_heads": 4, "kv_heads": 1, "head_dim": 128, "page_size": 32, "dtype": "fp8_e4m3"})",
   });
   for (Json& descriptor : descriptors) descriptor["batch_invariant"] = true;
 

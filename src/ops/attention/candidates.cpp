@@ -98,16 +98,19 @@ double cost(const Descriptor& descriptor, const Regime& regime, const PrefillTil
          (tiles.keys > 128 ? 1.03 : 1.0);
 }
 
-// Two stages of each kind come first, then more KV stages, then more of Q.
-PrefillTiles with_most_stages(const Descriptor& descriptor, PrefillTiles tiles,
-                              const Target& target) {
+// Two stages of each kind come first, then more KV stages, then more of Q. For prompts, whose
+// pieces are folded by one block, a stash in shared memory comes before any of them.
+PrefillTiles with_most_stages(const Descriptor& descriptor, const Regime& regime,
+                              PrefillTiles tiles, const Target& target) {
+  tiles.kv_stages = 2;
+  const bool keeps_stash = regime.prompts > 0 && stash_fits_shared(descriptor, tiles);
   const auto grow = [&](int PrefillTiles::* stages, int most) {
     for (PrefillTiles more = tiles; more.*stages < most; tiles = more) {
       ++(more.*stages);
       if (shared_bytes(descriptor, more) > target.shared_bytes_per_block) return;
+      if (keeps_stash && !stash_fits_shared(descriptor, more)) return;
     }
   };
-  tiles.kv_stages = 2;
   grow(&PrefillTiles::q_stages, 2);
   grow(&PrefillTiles::kv_stages, 4);
   grow(&PrefillTiles::q_stages, 3);
@@ -124,7 +127,7 @@ std::vector<PrefillTiles> prefill_options(const Descriptor& descriptor, const Re
     if (objection(descriptor, tiles, target).empty()) options.push_back(tiles);
   };
   for (const int rows : {64, 128, 192}) {
-    for (const int keys : {16, 32, 64, 80, 96, 128, 144, 160}) {
+    for (const int keys : {16, 32, 48, 64, 80, 96, 128, 144, 160}) {
       for (const int q_in_registers : {0, 1}) {
         for (const int take_turns : {0, 1}) {
           const PrefillTiles tiles{.wgmma = 1,
@@ -132,7 +135,7 @@ std::vector<PrefillTiles> prefill_options(const Descriptor& descriptor, const Re
                                    .keys = keys,
                                    .q_in_registers = q_in_registers,
                                    .take_turns = take_turns};
-          if (keys >= 32) offer(wgmma, with_most_stages(descriptor, tiles, target));
+          if (keys >= 32) offer(wgmma, with_most_stages(descriptor, regime, tiles, target));
         }
         for (const int blocks_per_sm : {1, 2, 3}) {
           offer(portable, {.rows = rows,

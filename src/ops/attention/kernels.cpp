@@ -59,6 +59,7 @@ KernelSpec wgmma_spec(const Descriptor& descriptor, const PrefillTiles& tiles) {
   KernelSpec spec = tiled_spec(descriptor, tiles, "attention_prefill", "attention/prefill_wgmma.cu",
                                {{"kQStages", tiles.q_stages},
                                 {"kKvStages", tiles.kv_stages},
+                                {"kStashInShared", stash_fits_shared(descriptor, tiles)},
                                 {"kQInRegisters", tiles.q_in_registers != 0},
                                 {"kTakeTurns", tiles.take_turns != 0}});
   spec.threads = (tiles.rows / 64 + (widens(descriptor) ? 2 : 1)) * kWarpgroupThreads;
@@ -80,7 +81,7 @@ KernelSpec portable_spec(const Descriptor& descriptor, const PrefillTiles& tiles
 
 KernelSpec fold_spec(const Descriptor& descriptor, const PrefillTiles& tiles) {
   KernelSpec spec = tiled_spec(descriptor, tiles, "attention_fold", "attention/fold.cu", {});
-  spec.threads = 256;
+  spec.threads = kFoldThreads;
   return spec;
 }
 

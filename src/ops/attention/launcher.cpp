@@ -19,6 +19,7 @@ struct Workspace {
   unsigned long long* meetings;
   float* decode_partials;
   float* prefill_partials;
+  float* stashes;
   int* spread_rows;
   SpreadToken* spread_tokens;
   std::size_t bytes;
@@ -29,9 +30,8 @@ Workspace carve(CUdeviceptr base, const Descriptor& descriptor, std::int64_t req
   const bool invariant = descriptor.batch_invariant;
   const std::int64_t slots = std::int64_t{2} * kMaxBlocksPerSm * sm_count;
   // The prefill and decode kernels may run at once, so each has its own rows.
-  const bool folds = invariant || descriptor.q_format != Format::kElement;
-  const std::int64_t prefill_rows = (uses_prefill(descriptor) ? kSpreadRows : 0) +
-                                    (folds ? std::int64_t{kMaxPrefillRowsPerSm} * sm_count : 0);
+  const std::int64_t prefill_rows = uses_prefill(descriptor) ? kSpreadRows : 0;
+  const std::int64_t stash_rows = cuts_keys(descriptor) ? kMaxPrefillRowsPerSm * sm_count : 0;
   const std::int64_t decode_rows =
       invariant ? 0 : slots * std::min(kMaxUnitRows, 32 * descriptor.kv_heads);
   const int row_floats = descriptor.value_dim + kPartialExtraFloats;
@@ -40,6 +40,7 @@ Workspace carve(CUdeviceptr base, const Descriptor& descriptor, std::int64_t req
           carver.take<unsigned long long>(slots * kMergeLevels),
           carver.take<float>(decode_rows * row_floats),
           carver.take<float>(prefill_rows * row_floats),
+          carver.take<float>(stash_rows * (descriptor.value_dim + kStashExtraFloats)),
           carver.take<int>(requests),
           carver.take<SpreadToken>(kSpreadRows / descriptor.q_heads),
           carver.bytes()};
@@ -72,22 +73,29 @@ class AttentionLauncher final : public Launcher {
     }
 
     batch.decode_max_q = decode ? decode_max_q(descriptor_) : 0;
-    const bool spreads = descriptor_.batch_invariant || may_leave_sms_idle(batch, longest_q);
     const PrefillParams params{.batch = batch,
                                .inputs = inputs_of(descriptor_, args),
                                .scoring = scoring_of(descriptor_, args),
                                .output = output_of(descriptor_, args),
                                .plan = workspace.plan,
                                .sm_count = sm_count_,
-                               .spread_rows = spreads ? workspace.spread_rows : nullptr,
+                               .may_idle = may_leave_sms_idle(batch, longest_q),
+                               .spread_rows = workspace.spread_rows,
                                .spread_tokens = workspace.spread_tokens,
-                               .partials = workspace.prefill_partials};
+                               .partials = workspace.prefill_partials,
+                               .stashes = workspace.stashes};
     launch_prefill(args, params, stream);
     if (decode) launch_decode(args, batch, workspace, /*beside_prefill=*/true, stream);
-    if (spreads) kernels_[kFold].launch(4 * sm_count_, &params, stream);
+    if (params.may_idle || descriptor_.batch_invariant) launch_fold(params, stream);
   }
 
  private:
+  void launch_fold(const PrefillParams& params, const Stream& stream) const {
+    const int most_rows = std::min(params.batch.tokens, kSpreadRows) * descriptor_.q_heads;
+    const int blocks = ceil_div(most_rows, kFoldThreads / (descriptor_.value_dim / 4));
+    kernels_[kFold].launch(std::min(blocks, 4 * sm_count_), &params, stream);
+  }
+
   void launch_decode(const kiln_attention_args& args, const Batch& batch,
                      const Workspace& workspace, bool beside_prefill, const Stream& stream) const {
     const DLTensor* selected = args.selected_blocks;

@@ -33,20 +33,30 @@ constexpr std::array<TileField<PrefillTiles>, 8> kPrefillFields = {{
 // Room for barriers and schedule records.
 constexpr int kBookkeepingBytes = 768;
 constexpr int kStepNoteBytes = 64;
+constexpr int kHopperSharedBytes = 227 << 10;
 
 // Swizzled rows take whole 128-byte lines.
 int pitch(int bytes) { return round_up(bytes, 128); }
 
 int slice_dim(const Descriptor& descriptor) { return std::min(descriptor.value_dim, 256); }
 
-// The key tile and the kind of MMA decide a row's rounding.
-int invariant_keys(const Descriptor& descriptor, bool wgmma) {
-  const int dims = descriptor.head_dim + descriptor.value_dim;
-  if (!wgmma) return dims <= 256 ? 64 : dims <= 512 ? 32 : 16;
+int stage_bytes(const Descriptor& descriptor, const PrefillTiles& tiles) {
+  const auto row_bytes = [&](int value_bytes) {
+    return pitch(descriptor.head_dim * value_bytes) + pitch(slice_dim(descriptor) * value_bytes);
+  };
+  if (tiles.wgmma == 0) {
+    return tiles.rows * pitch(descriptor.head_dim * kElementBytes) +
+           tiles.keys * row_bytes(kElementBytes) + kBookkeepingBytes;
+  }
+  const int transposed = descriptor.q_format == Format::kElement ? 0 : descriptor.value_dim * 128;
+  const int converted = widens(descriptor) ? tiles.keys * row_bytes(kElementBytes) : transposed;
+  return tiles.q_stages * tiles.rows * pitch(descriptor.head_dim * bytes_of(descriptor.q_format)) +
+         tiles.kv_stages * tiles.keys * row_bytes(bytes_of(descriptor.kv_format)) + 2 * converted +
+         kBookkeepingBytes + (descriptor.expressions.any() ? kStepNoteBytes : 0);
+}
 
-  const bool short_window = descriptor.window > 0 && descriptor.window <= 256;
-  if (widens(descriptor)) return dims > 256 ? 32 : 64;
-  return dims > 256 || short_window ? 64 : 128;
+int stash_bytes(const Descriptor& descriptor, const PrefillTiles& tiles) {
+  return tiles.rows * (descriptor.value_dim + kStashExtraFloats) * 4;
 }
 
 bool reads_inputs(const Descriptor& descriptor) {
@@ -55,7 +65,6 @@ bool reads_inputs(const Descriptor& descriptor) {
 
 // Registers that a feature's state takes from the fragments' budget.
 int feature_registers(const Descriptor& descriptor) {
-  if (descriptor.batch_invariant && descriptor.value_dim > 128) return 32;
   return descriptor.alibi || descriptor.tree_mask || reads_inputs(descriptor) ? 24 : 0;
 }
 
@@ -74,9 +83,8 @@ std::string_view wgmma_objection(const Descriptor& descriptor, const PrefillTile
   const int q_registers = ceil_div(descriptor.head_dim * bytes_of(descriptor.q_format), 32) * 4;
   const int fragments = tiles.q_in_registers * q_registers + tiles.keys * (fp8 ? 5 : 6) / 8 +
                         descriptor.value_dim / 2;
-  const int widening_budget = tiles.rows == 64 ? 136 : 184;
   const int budget = tiles.rows == 192    ? 128
-                     : widens(descriptor) ? widening_budget
+                     : widens(descriptor) ? 184
                      : tiles.rows == 64   ? 216
                                           : 200;
   if (fragments + feature_registers(descriptor) > budget) {
@@ -122,6 +130,22 @@ int box_keys(const Descriptor& descriptor, const PrefillTiles& tiles) {
   return std::gcd(descriptor.page_size, tiles.keys);
 }
 
+int invariant_keys(const Descriptor& descriptor, bool wgmma) {
+  const int dims = descriptor.head_dim + descriptor.value_dim;
+  if (!wgmma) return dims <= 256 ? 64 : dims <= 512 ? 32 : 16;
+
+  // Steps lie at fixed positions, so under a short window a long one is mostly masked.
+  const bool short_window = descriptor.window > 0 && descriptor.window <= 256;
+  if (descriptor.kv_format == Format::kElement) {
+    if (short_window) return 48;
+    if (dims <= 256) return 128;
+    return feature_registers(descriptor) > 0 ? 64 : 80;
+  }
+  if (widens(descriptor) && dims > 256) return 32;
+  if (short_window || descriptor.head_dim > 128) return 64;
+  return widens(descriptor) ? 128 : 96;
+}
+
 bool wgmma_serves(const Descriptor& descriptor, const Target& target) {
   // A widening warpgroup leaves too few registers to fold the widest values.
   if (widens(descriptor) && descriptor.batch_invariant && descriptor.value_dim > 192) return false;
@@ -140,19 +164,14 @@ int shared_bytes(const Descriptor& descriptor, const DecodeTiles& tiles) {
          (descriptor.head_dim > 256 ? queries : 0) + kBookkeepingBytes;
 }
 
+bool stash_fits_shared(const Descriptor& descriptor, const PrefillTiles& tiles) {
+  return tiles.wgmma != 0 && cuts_keys(descriptor) &&
+         stage_bytes(descriptor, tiles) + stash_bytes(descriptor, tiles) <= kHopperSharedBytes;
+}
+
 int shared_bytes(const Descriptor& descriptor, const PrefillTiles& tiles) {
-  const auto row_bytes = [&](int value_bytes) {
-    return pitch(descriptor.head_dim * value_bytes) + pitch(slice_dim(descriptor) * value_bytes);
-  };
-  if (tiles.wgmma == 0) {
-    return tiles.rows * pitch(descriptor.head_dim * kElementBytes) +
-           tiles.keys * row_bytes(kElementBytes) + kBookkeepingBytes;
-  }
-  const int transposed = descriptor.q_format == Format::kElement ? 0 : descriptor.value_dim * 128;
-  const int converted = widens(descriptor) ? tiles.keys * row_bytes(kElementBytes) : transposed;
-  return tiles.q_stages * tiles.rows * pitch(descriptor.head_dim * bytes_of(descriptor.q_format)) +
-         tiles.kv_stages * tiles.keys * row_bytes(bytes_of(descriptor.kv_format)) + 2 * converted +
-         kBookkeepingBytes + (descriptor.expressions.any() ? kStepNoteBytes : 0);
+  return stage_bytes(descriptor, tiles) +
+         (stash_fits_shared(descriptor, tiles) ? stash_bytes(descriptor, tiles) : 0);
 }
 
 std::string_view objection(const Descriptor& descriptor, const DecodeTiles& tiles,

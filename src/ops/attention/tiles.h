@@ -48,6 +48,11 @@ inline bool widens(const Descriptor& descriptor) {
   return descriptor.kv_format != descriptor.q_format;
 }
 
+// Whether a block may attend a tile's keys in pieces, and so needs a stash for their fold.
+inline bool cuts_keys(const Descriptor& descriptor) {
+  return descriptor.batch_invariant || descriptor.q_format != Format::kElement;
+}
+
 inline int bytes_of(Format format) { return format == Format::kElement ? 2 : 1; }
 
 // The longest query that the decode kernel takes when a prefill kernel runs too.
@@ -59,7 +64,13 @@ int packed_heads(const Descriptor& descriptor);
 // Keys in one of the wgmma kernel's TMA boxes, which cannot cross a page.
 int box_keys(const Descriptor& descriptor, const PrefillTiles& tiles);
 
+// The key tile under batch_invariant. It and the kind of MMA decide a row's rounding.
+int invariant_keys(const Descriptor& descriptor, bool wgmma);
+
 bool wgmma_serves(const Descriptor& descriptor, const Target& target);
+
+// Whether the wgmma kernel's stages leave room for the stash. Otherwise it lies in the workspace.
+bool stash_fits_shared(const Descriptor& descriptor, const PrefillTiles& tiles);
 
 // The templates assert that their layouts fit in these.
 int shared_bytes(const Descriptor& descriptor, const DecodeTiles& tiles);
