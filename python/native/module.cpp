@@ -72,7 +72,7 @@ void define(nb::module_& module) {
       .def("workspace_size", &Op::workspace_size, "max_tokens"_a, "max_requests"_a = 0,
            "The bytes of workspace that serve every batch within the limits.")
       .def("repack_size", &Op::repack_size, "The packed bytes of one expert.")
-      .def("run", &Op::run, "Enqueues the operation. The keywords are its struct's in kiln.h.");
+      .def("run", &Op::run, "Enqueues the operation. The keywords are its C struct's fields.");
 
   module.def("version", kiln_version);
   module.def("check_supported", check_supported, "descriptor"_a, "arch"_a.none());

@@ -1,5 +1,6 @@
 #include "runtime.h"
 
+#include <kiln/moe.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 

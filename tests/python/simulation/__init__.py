@@ -1,7 +1,7 @@
 """A stand-in for a GPU, so that all above the kernels is tested on any machine.
 
 CPU tensors pass for CUDA ones. Each call goes through the real library, which checks its descriptor
-and tensors and launches on a fake driver. Then plain PyTorch writes what kiln.h promises.
+and tensors and launches on a fake driver. Then plain PyTorch writes what the C headers promise.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""What kiln.h says attention, append and merge write."""
+"""What kiln/attention.h says attention, append and merge write."""
 
 import math
 

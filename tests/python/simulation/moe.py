@@ -1,4 +1,4 @@
-"""What kiln.h says moe and repack write."""
+"""What kiln/moe.h says moe and repack write."""
 
 import torch
 import torch.nn.functional as F
