@@ -7,6 +7,8 @@
 #include <nanobind/stl/vector.h>
 
 #include <array>
+#include <exception>
+#include <vector>
 
 #include "arguments.h"
 #include "errors.h"
@@ -58,6 +60,32 @@ nb::dict describe_fields() {
   return all;
 }
 
+std::vector<Keyword> keywords_of(PyObject* const* values, PyObject* names) {
+  std::vector<Keyword> keywords(names != nullptr ? PyTuple_GET_SIZE(names) : 0);
+  for (std::size_t i = 0; i < keywords.size(); ++i) {
+    keywords[i] = {nb::cast<std::string_view>(nb::handle(PyTuple_GET_ITEM(names, i))), values[i]};
+  }
+  return keywords;
+}
+
+// Op.run, in CPython's own convention. nanobind would first gather the keywords in a dict, which
+// takes longer than checking their tensors.
+PyObject* run(PyObject* self, PyObject* const* values, Py_ssize_t positional, PyObject* names) {
+  try {
+    if (positional != 0) throw nb::type_error("run takes only keywords; name each argument");
+    if (!nb::inst_ready(self)) throw nb::type_error("the operation was not created");
+    nb::inst_ptr<Op>(self)->run(keywords_of(values, names));
+    Py_RETURN_NONE;
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const nb::builtin_exception& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
 void define(nb::module_& module) {
   nb::class_<Runtime>(module, "Runtime")
       .def(nb::init<const std::optional<std::string>&, int, double,
@@ -66,13 +94,17 @@ void define(nb::module_& module) {
            "cache"_a.none(), "policy"_a, "tune_budget_s"_a, "cache_layers"_a.none(),
            "cache_max_bytes"_a, "record"_a.none(), "dependent_launch"_a);
 
-  nb::class_<Op>(module, "Op")
+  static std::array<PyMethodDef, 2> methods = {
+      {{"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run)),
+        METH_FASTCALL | METH_KEYWORDS,
+        "Enqueues the operation. The keywords are its C struct's fields."}}};
+  const std::array<PyType_Slot, 2> slots = {{{Py_tp_methods, methods.data()}}};
+  nb::class_<Op>(module, "Op", nb::type_slots(slots.data()))
       .def(nb::init<const Runtime&, const std::string&, std::int32_t>())
       .def_prop_ro("device", &Op::device)
       .def("workspace_size", &Op::workspace_size, "max_tokens"_a, "max_requests"_a = 0,
            "The bytes of workspace that serve every batch within the limits.")
-      .def("repack_size", &Op::repack_size, "The packed bytes of one expert.")
-      .def("run", &Op::run, "Enqueues the operation. The keywords are its C struct's fields.");
+      .def("repack_size", &Op::repack_size, "The packed bytes of one expert.");
 
   module.def("version", kiln_version);
   module.def("check_supported", check_supported, "descriptor"_a, "arch"_a.none());

@@ -114,12 +114,11 @@ std::size_t Op::repack_size() const {
   return bytes;
 }
 
-void Op::run(const nb::kwargs& keywords) const {
+void Op::run(const std::vector<Keyword>& keywords) const {
   nb::handle first = nb::none();
   nb::handle given_stream = nb::none();
   nb::handle given_workspace = nb::none();
-  for (const auto [key, value] : keywords) {
-    const auto name = nb::cast<std::string_view>(key);
+  for (const auto& [name, value] : keywords) {
     if (name == family_->fields.front().name) first = value;
     if (name == "stream") given_stream = value;
     if (name == "workspace") given_workspace = value;
@@ -132,8 +131,7 @@ void Op::run(const nb::kwargs& keywords) const {
 
   Tensors tensors(stream);
   Arguments arguments(*family_, tensors);
-  for (const auto [key, value] : keywords) {
-    const auto name = nb::cast<std::string_view>(key);
+  for (const auto& [name, value] : keywords) {
     if (name != "stream" && name != "workspace") arguments.set(name, value);
   }
 

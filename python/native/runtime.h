@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "arguments.h"
@@ -29,6 +30,11 @@ class Runtime {
   kiln_runtime* handle_ = nullptr;
 };
 
+struct Keyword {
+  std::string_view name;
+  nanobind::handle value;
+};
+
 class Op {
  public:
   Op(const Runtime& runtime, const std::string& descriptor, std::int32_t device);
@@ -39,7 +45,7 @@ class Op {
   [[nodiscard]] std::size_t workspace_size(std::int64_t max_tokens,
                                            std::int64_t max_requests) const;
   [[nodiscard]] std::size_t repack_size() const;
-  void run(const nanobind::kwargs& keywords) const;
+  void run(const std::vector<Keyword>& keywords) const;
 
   [[nodiscard]] std::int32_t device() const { return device_; }
 

@@ -48,7 +48,11 @@ const DLTensor* Tensors::view(nb::handle object, std::string_view name, Access a
   if (PyFloat_CheckExact(object.ptr()) || PyLong_CheckExact(object.ptr())) {
     return view_scalar(object, name);
   }
-  const DLPackExchangeAPI* exchange = exchange_of(object);
+  if (!object.type().is(last_type_)) {
+    last_type_ = nb::borrow(object.type());
+    last_exchange_ = exchange_of(object);
+  }
+  const DLPackExchangeAPI* exchange = last_exchange_;
   if (exchange == nullptr) return view_capsule(object, name, access);
   if (exchange->dltensor_from_py_object_no_sync == nullptr) {
     DLManagedTensorVersioned* managed = nullptr;

@@ -50,6 +50,9 @@ class Tensors {
   const DLTensor* own(DLManagedTensorVersioned* tensor);
 
   void* stream_;
+  // A call's tensors are mostly of one type.
+  nanobind::object last_type_;
+  const DLPackExchangeAPI* last_exchange_ = nullptr;
   std::deque<View> views_;
   std::vector<nanobind::object> capsules_;
   std::vector<std::unique_ptr<DLManagedTensorVersioned, Release>> owned_;

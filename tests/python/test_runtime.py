@@ -112,6 +112,13 @@ def test_a_wrong_argument_is_named(op, device, change, error, message):
         op.run(**batch(device) | change)
 
 
+def test_run_takes_only_keywords_of_an_operation_that_exists(op, device):
+    with pytest.raises(TypeError, match="only keywords"):
+        kiln._native.Op.run(op, batch(device)["q"])
+    with pytest.raises(TypeError, match="was not created"):
+        kiln.Op.__new__(kiln.Op).run(**batch(device))
+
+
 def test_python_numbers_serve_as_scales_and_inputs(device):
     fields = {"kv_dtype": "fp8_e4m3", "mask": "q_pos - kv_pos < w", "inputs": {"w": "int32"}}
     tensors = batch(device)

@@ -39,6 +39,10 @@ def main(device: str = "cuda", drain: Callable[[], None] = torch.cuda.synchroniz
     )
     op = kiln.torch.prepare(descriptor, q.device)
     custom_op = torch.ops.kiln.attention.default
+    library = torch.library.Library("idle", "DEF")
+    library.define(str(custom_op._schema).removeprefix("kiln::"))
+    library.impl("attention", lambda *_: None, "CompositeExplicitAutograd")
+    idle_op = torch.ops.idle.attention.default
     calls: dict[str, Callable[[], object]] = {
         "kiln.Op.run": lambda: op.run(**tensors),
         "kiln.torch.run": lambda: kiln.torch.run(descriptor, **tensors),
@@ -46,6 +50,10 @@ def main(device: str = "cuda", drain: Callable[[], None] = torch.cuda.synchroniz
         "the custom op, as compiled code calls it": lambda: custom_op(
             descriptor, q, cache, cache, out, None, starts, lens, None, table
         ),
+        "for scale: a custom op that does nothing": lambda: idle_op(
+            descriptor, q, cache, cache, out, None, starts, lens, None, table
+        ),
+        "for scale: torch.add": lambda: torch.add(q, q, out=out),
     }
     for name, call in calls.items():
         print(f"{least_us(call, drain):5.1f}  {name}")

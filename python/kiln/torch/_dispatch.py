@@ -78,16 +78,30 @@ def run(descriptor: kiln.Descriptor, /, **arguments: Any) -> None:
     """As `kiln.Op.run`, but with no `stream` or `workspace`. Text from `describe` is quickest."""
     if not isinstance(descriptor, str):
         descriptor = describe(**descriptor)
+    if _is_traced():
+        _call_custom_op(descriptor, **arguments)
+    else:
+        first = _first_argument(descriptor)
+        _op_for(descriptor, arguments.get(first), first).run(**arguments)
+
+
+def runner(descriptor: str, first: torch.Tensor, name: str) -> Callable[..., None]:
+    """What `run` would hand its arguments to, the first of which is `name`. It saves their copy."""
+    if _is_traced():
+        return functools.partial(_call_custom_op, descriptor)
+    return _op_for(descriptor, first, name).run
+
+
+def _is_traced() -> bool:
     if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
-        _call_custom_op(descriptor, arguments)
-    elif torch._C._is_tracing():
+        return True
+    if torch._C._is_tracing():
         # Its graph would lack the kernel, and return memory that nothing wrote.
         raise kiln.UnsupportedError("torch.jit.trace cannot record Kiln; use torch.compile")
-    else:
-        _launch(descriptor, arguments)
+    return False
 
 
-def _call_custom_op(descriptor: str, arguments: dict[str, Any]) -> None:
+def _call_custom_op(descriptor: str, /, **arguments: Any) -> None:
     family, input_names = _outline_constant(descriptor)
     given = {}
     for name, value in arguments.items():
@@ -109,11 +123,9 @@ def _tensor(value: torch.Tensor | float) -> Any:
     return torch.tensor(value, dtype=dtype, device="cpu")
 
 
-def _launch(descriptor: str, arguments: dict[str, Any]) -> None:
-    first = _first_argument(descriptor)
-    device = _native.device_of(arguments.get(first), first)
-    op = _ops.get((descriptor, device)) or prepare(descriptor, device)
-    op.run(**arguments)
+def _op_for(descriptor: str, first: object, name: str) -> kiln.Op:
+    device = _native.device_of(first, name)
+    return _ops.get((descriptor, device)) or prepare(descriptor, device)
 
 
 def _outline(descriptor: str) -> tuple[str, tuple[str, ...]]:
@@ -163,12 +175,12 @@ def _kernel(family: str) -> Callable[..., None]:
     names = tuple(_native.FIELDS[family])
 
     def kernel(descriptor: str, *values: Any) -> None:
-        # PyTorch leaves out the defaults at the end.
-        arguments = dict(zip(names, values, strict=False))
+        # PyTorch leaves out the defaults at the end. Saying strict=False would slow each call.
+        arguments = dict(zip(names, values))  # noqa: B905
         if arguments.get("inputs") is not None:
             input_names = _outline_cached(descriptor)[1]
             arguments["inputs"] = dict(zip(input_names, arguments["inputs"], strict=True))
-        _launch(descriptor, arguments)
+        _op_for(descriptor, arguments.get(names[0]), names[0]).run(**arguments)
 
     return kernel
 

@@ -1,5 +1,6 @@
 """Operations whose descriptors follow from their tensors."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,8 +9,9 @@ from torch import Tensor
 
 import kiln
 from kiln.torch._autograd import refuse_gradients
-from kiln.torch._dispatch import describe, run
+from kiln.torch._dispatch import describe, run, runner
 
+_Declarations = tuple[tuple[str, str], ...]
 _INPUT_TYPES = {
     torch.int32: "int32",
     torch.float32: "float32",
@@ -46,35 +48,34 @@ def attention(
     are further descriptor fields, such as `causal`, `window`, `soft_cap` or `mask`. `ascending`
     names the `inputs` that are declared so.
     """
-    q_shape, k_shape = q.shape, k.shape
-    if len(q_shape) != 3 or len(k_shape) not in (3, 4) or v.dim() != len(k_shape):
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    if len(q_shape) != 3 or len(k_shape) not in (3, 4) or len(v_shape) != len(k_shape):
         raise kiln.InvalidArgumentError(
             f"q, k and v have {q.dim()}, {k.dim()} and {v.dim()} axes; pass q as [tokens, heads, "
             "dim], and k and v likewise or as [pages, page_size, heads, dim]"
         )
-    value_dim = v.shape[-1]
+    value_dim = v_shape[-1]
     if out is not None:
         out_dtype = out.dtype
     else:
         out_dtype = q.dtype if q.element_size() > 1 else torch.bfloat16
         out = q.new_empty((q_shape[0], q_shape[1], value_dim), dtype=out_dtype)
-    descriptor = describe(
-        "attention",
-        dtype=q.dtype,
-        kv_dtype=k.dtype,
-        out_dtype=out_dtype,
-        q_heads=q_shape[1],
-        kv_heads=k_shape[-2],
-        head_dim=q_shape[2],
-        value_dim=value_dim,
-        page_size=k_shape[1] if len(k_shape) == 4 else 0,
-        sinks=sinks is not None,
-        alibi=alibi_slopes is not None,
-        inputs=_declarations(inputs, ascending) if inputs else None,
+    spell = _spell_attention if torch.compiler.is_compiling() else _spell_attention_cached
+    descriptor = spell(
+        q.dtype,
+        k.dtype,
+        out_dtype,
+        q_shape[1],
+        k_shape[-2],
+        q_shape[2],
+        value_dim,
+        k_shape[1] if len(k_shape) == 4 else 0,
+        sinks is not None,
+        alibi_slopes is not None,
+        _declarations(inputs, ascending) if inputs else (),
         **fields,
     )
-    run(
-        descriptor,
+    runner(descriptor, q, "q")(
         q=q,
         k=k,
         v=v,
@@ -201,7 +202,42 @@ def moe(
     return out
 
 
-def _declarations(inputs: Mapping[str, Tensor], ascending: Collection[str]) -> dict[str, str]:
+def _spell_attention(
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    out_dtype: torch.dtype,
+    q_heads: int,
+    kv_heads: int,
+    head_dim: int,
+    value_dim: int,
+    page_size: int,
+    sinks: bool,
+    alibi: bool,
+    inputs: _Declarations,
+    **fields: Any,
+) -> str:
+    return describe(
+        "attention",
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        out_dtype=out_dtype,
+        q_heads=q_heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        value_dim=value_dim,
+        page_size=page_size,
+        sinks=sinks,
+        alibi=alibi,
+        inputs=dict(inputs) or None,
+        **fields,
+    )
+
+
+# Positional arguments are looked up in a third of the time that `describe` takes over keywords.
+_spell_attention_cached = functools.lru_cache(maxsize=None, typed=True)(_spell_attention)
+
+
+def _declarations(inputs: Mapping[str, Tensor], ascending: Collection[str]) -> _Declarations:
     declarations = {}
     for name, tensor in inputs.items():
         if tensor.dtype not in _INPUT_TYPES:
@@ -211,4 +247,4 @@ def _declarations(inputs: Mapping[str, Tensor], ascending: Collection[str]) -> d
         axes = f"[{','.join(':' * tensor.dim())}]" if tensor.dim() else ""
         order = " ascending" if name in ascending else ""
         declarations[name] = _INPUT_TYPES[tensor.dtype] + axes + order
-    return declarations
+    return tuple(declarations.items())
