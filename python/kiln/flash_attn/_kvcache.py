@@ -123,9 +123,9 @@ def flash_attn_with_kvcache(
         **options,
     )
     if cu_seqlens_q is None:
-        out = out.unflatten(0, q.shape[:2])
+        out = torch.unflatten(out, 0, q.shape[:2])
         if lse is not None:
-            lse = lse.unflatten(1, q.shape[:2]).transpose(0, 1).contiguous()
+            lse = torch.unflatten(lse, 1, q.shape[:2]).transpose(0, 1).contiguous()
     return (out, lse) if return_softmax_lse else out
 
 
