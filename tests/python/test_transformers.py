@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, CompileConfig, Dynami
 
 import kiln
 import kiln.transformers
+from kiln.transformers._patterns import COMPILER_READS_CLOSURES
 
 WINDOW, LENGTH = 5, 14
 COMMON = {
@@ -303,7 +304,8 @@ def test_a_forward_pass_compiles_to_one_graph(device, runs, name):
     trio.kiln.compile(fullgraph=True, backend="aot_eager")
     ids, mask = batch("holes", device)
     trio.check(lambda model: model(ids, attention_mask=mask, use_cache=False).logits[mask.bool()])
-    assert runs[0].get("window") or runs[0].get("chunk"), "the pattern was not recognised"
+    is_recognised = bool(runs[0].get("window") or runs[0].get("chunk"))
+    assert is_recognised == COMPILER_READS_CLOSURES
 
 
 def test_one_dynamic_graph_serves_other_batch_sizes_and_lengths(device):
@@ -426,8 +428,16 @@ def test_the_benchmark_runs_each_path(device, runs, benchmark, name, stock):
     assert report["stock"]["attention"] == stock
     assert min(report[path]["tokens_per_second"] for path in ("stock", "kiln")) > 0
     assert report["agreement"]["same_context"] > 0.6
+    assert all(0 < report[path]["mean_logit_error"] < 0.1 for path in ("stock", "kiln"))
     # Three generations of three steps through two layers, none of them on the stock path.
     assert [run["op"] for run in runs] == ["attention", "moe"] * 18
+
+
+def test_the_benchmark_keeps_some_layers_of_a_config(device, benchmark, tmp_path):
+    AutoConfig.for_model("llama", **COMMON).save_pretrained(tmp_path)
+    options = benchmark.parse(["--config", str(tmp_path / "config.json"), "--layers", "1"])
+    model, _ = benchmark.load(options, device)
+    assert len(model.model.layers) == 1 and model.device == device
 
 
 def test_the_benchmark_counts_agreement_up_to_the_first_difference(benchmark):

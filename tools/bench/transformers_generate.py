@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares transformers' greedy generate() on Kiln with the stock path: tokens, and their rate."""
+"""Compares transformers' greedy generate() on Kiln with the stock path: logits, tokens, speed."""
 
 import argparse
 import json
@@ -54,6 +54,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", help="a pretrained model's name or folder")
     source.add_argument("--random", choices=RANDOM_MODELS, help="a tiny model of this type")
+    source.add_argument("--config", help="a model's config.json, to fill with random weights")
+    parser.add_argument("--layers", type=positive, help="with --config, keep only so many")
     parser.add_argument("--batch", type=positive, default=8)
     parser.add_argument("--prompt-tokens", type=positive, default=256, help="of the longest prompt")
     parser.add_argument("--new-tokens", type=positive, default=64)
@@ -61,17 +63,25 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--cache", choices=["dynamic", "static"], default="dynamic", help="static compiles decoding"
     )
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if options.layers and not options.config:
+        parser.error("--layers needs --config")
+    return options
 
 
-def load(options: argparse.Namespace) -> tuple[Any, Tensor]:
+def load(options: argparse.Namespace, device: torch.device) -> tuple[Any, Tensor]:
     """The model, and tokens to cut prompts from."""
     if options.model:
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
         return model, torch.tensor(AutoTokenizer.from_pretrained(options.model)(TEXT).input_ids)
     torch.manual_seed(0)
-    config = AutoConfig.for_model(options.random, **TINY, **RANDOM_MODELS[options.random])
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if options.config:
+        changes = {"num_hidden_layers": options.layers} if options.layers else {}
+        config = AutoConfig.from_pretrained(options.config, **changes)
+    else:
+        config = AutoConfig.for_model(options.random, **TINY, **RANDOM_MODELS[options.random])
+    with device:
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     return model, torch.randint(1, config.vocab_size, (1000,))
 
 
@@ -94,8 +104,21 @@ def shared_prefix(expected: Tensor, tokens: Tensor) -> float:
     return (expected == tokens).cumprod(1).float().mean().item()
 
 
+def same_choices(logits: Tensor, others: Tensor) -> float:
+    return (logits.argmax(-1) == others.argmax(-1)).float().mean().item()
+
+
+def distance_from_float32(logits: Tensor, exact: Tensor) -> Row:
+    errors = (logits - exact).abs()
+    return {
+        "mean_logit_error": round(errors.mean().item(), 5),
+        "max_logit_error": round(errors.max().item(), 5),
+        "agreement_with_float32": same_choices(logits, exact),
+    }
+
+
 def compare(options: argparse.Namespace, device: torch.device) -> Row:
-    model, text = load(options)
+    model, text = load(options, device)
     model.to(device).eval()
     # With no end token and no penalties, every row is greedy and runs to the end.
     model.generation_config = GenerationConfig(
@@ -109,7 +132,6 @@ def compare(options: argparse.Namespace, device: torch.device) -> Row:
         return model.generate(ids, attention_mask=mask, **extras)[:, ids.shape[1] :].cpu()
 
     def measure(attention: str) -> tuple[Tensor, Row]:
-        model.set_attn_implementation(attention)
         torch.compiler.reset()
         tokens = generate()  # also compiles, so it is not timed
         seconds = []
@@ -120,22 +142,38 @@ def compare(options: argparse.Namespace, device: torch.device) -> Row:
         rate = tokens.numel() / statistics.median(seconds)
         return tokens, {"attention": attention, "tokens_per_second": round(rate, 1)}
 
-    expected, stock = measure(stock_attention(model))
-    if any(hasattr(module, "_apply_gate") for module in model.modules()):
-        model.set_experts_implementation("kiln")
+    def logits_along(tokens: Tensor, **extras: Any) -> Tensor:
+        """One near tie changes all that follows, so the paths are compared along one text."""
+        steps: list[Tensor] = []
+
+        def follow(_: Tensor, scores: Tensor) -> Tensor:
+            forced = tokens[:, len(steps), None].to(device)
+            steps.append(scores.clone())
+            return torch.full_like(scores, -torch.inf).scatter(1, forced, 0)
+
+        generate(logits_processor=[follow], **extras)
+        return torch.stack(steps, 1)
+
+    def use(attention: str, experts: str) -> None:
+        model.set_attn_implementation(attention)
+        if any(hasattr(module, "_apply_gate") for module in model.modules()):
+            model.set_experts_implementation(experts)
+
+    attention = stock_attention(model)
+    model.set_attn_implementation(attention)
+    expected, stock = measure(attention)
+    stock_logits = logits_along(expected)
+    use("kiln", "kiln")
     tokens, ours = measure("kiln")
+    our_logits = logits_along(expected)
+    use("eager", "eager")
+    model.float()
+    exact_logits = logits_along(expected, cache_implementation="dynamic")
 
-    # One near tie changes all that follows, so also ask for Kiln's choice after the stock tokens.
-    choices: list[Tensor] = []
-
-    def follow_stock(_: Tensor, scores: Tensor) -> Tensor:
-        forced = expected[:, len(choices), None].to(device)
-        choices.append(scores.argmax(1).cpu())
-        return torch.full_like(scores, -torch.inf).scatter(1, forced, 0)
-
-    generate(logits_processor=[follow_stock])
+    stock |= distance_from_float32(stock_logits, exact_logits)
+    ours |= distance_from_float32(our_logits, exact_logits)
     agreement = {
-        "same_context": (torch.stack(choices, 1) == expected).float().mean().item(),
+        "same_context": same_choices(our_logits, stock_logits),
         "shared_prefix": shared_prefix(expected, tokens),
     }
     return {**vars(options), "stock": stock, "kiln": ours, "agreement": agreement}

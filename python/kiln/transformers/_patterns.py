@@ -4,10 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import masking_utils
 
 MaskFunction = Callable[..., Any]
+
+# PyTorch 2.11's compiler fails on a look into a closure that the traced code has made.
+COMPILER_READS_CLOSURES = torch.__version__ >= "2.14"
 
 # All the closures that one factory makes share a code object.
 _ALL_OF = masking_utils.and_masks().__code__
@@ -53,6 +57,8 @@ def _narrow(pattern: Pattern, function: MaskFunction) -> bool:
     if function is masking_utils.causal_mask_function:
         pattern.causal = True
         return True
+    if torch.compiler.is_dynamo_compiling() and not COMPILER_READS_CLOSURES:
+        return False
     code = getattr(function, "__code__", None)
     if code is _ALL_OF:
         return all([_narrow(pattern, part) for part in _captured(function, "mask_functions")])
