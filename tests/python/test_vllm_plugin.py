@@ -166,18 +166,18 @@ def test_a_whole_model_gives_transformers_logits(engine, log, tmp_path, name, ar
             errors.append((logits.float().cpu() - wanted).norm(dim=1) / wanted.norm(dim=1))
     (message,) = log
     assert message.startswith("Kiln runs MoE layers")
-    # In BF16, a near tie sends a token to another expert now and then.
-    assert torch.cat(errors).quantile(0.8) < 0.025, errors
+    assert torch.cat(errors).max() < 0.025, errors
 
 
 GENERATE = """
 import json, sys
-from vllm import LLM, SamplingParams
+from vllm import LLM, ModelRegistry, SamplingParams
+from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
-options = json.loads(sys.argv[2])
-llm = LLM(sys.argv[1], skip_tokenizer_init=True, max_num_seqs=8, kv_cache_memory_bytes=1 << 26,
-          gpu_memory_utilization=0.2, **options)
-prompts = [{"prompt_token_ids": [(7 * i + n) % 128 for i in range(n)]} for n in range(3, 99, 6)]
+ModelRegistry.register_model("Qwen3MoeForCausalLM", Qwen3MoeForCausalLM)
+llm = LLM(sys.argv[1], attention_backend="CUSTOM", skip_tokenizer_init=True, max_num_seqs=8,
+          max_num_batched_tokens=128, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.05)
+prompts = [{"prompt_token_ids": tokens} for tokens in json.loads(sys.argv[2])]
 greedy = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0, detokenize=False)
 outputs = [result.outputs[0] for result in llm.generate(prompts, greedy)]
 steps = [[[t, p[t].logprob] for t, p in zip(o.token_ids, o.logprobs)] for o in outputs]
@@ -186,23 +186,24 @@ print("RESULT", json.dumps(steps))
 
 
 @pytest.mark.gpu
-def test_the_engine_generates_as_with_its_own_kernels(engine, tmp_path):
-    """Kiln's side is compiled and runs in CUDA graphs, as by default."""
-    engine.save_random_model("qwen3_moe", tmp_path / "model")
-    record = tmp_path / "seen.jsonl"
-
-    def generate(options, **variables):
-        arguments = ("-c", GENERATE, tmp_path / "model", json.dumps(options))
-        variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # which would need nvcc
-        return python(*arguments, **variables)
-
-    stock = generate({"enforce_eager": True, "moe_backend": "triton"})
-    ours = generate({"attention_backend": "CUSTOM"}, KILN_VLLM_MOE="1", KILN_RECORD=str(record))
+def test_the_engine_generates_what_transformers_would(engine, tmp_path):
+    """Compiled and in CUDA graphs, as by default, with more requests and tokens than fit a step."""
+    folder, record = tmp_path / "model", tmp_path / "seen.jsonl"
+    reference = engine.save_random_model("qwen3_moe", folder)
+    prompts = [torch.randint(128, (length,)).tolist() for length in range(3, 99, 6)]
+    variables = {"KILN_VLLM_MOE": "1", "KILN_RECORD": str(record)}
+    variables["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # which would need nvcc
+    results = python("-c", GENERATE, folder, json.dumps(prompts), **variables)
     assert {op["op"] for op in prewarmed(record)} == {"append", "attention", "moe"}
-    gaps = []
-    for expected, result in zip(stock, ours, strict=True):
-        for (token, logprob), (our_token, our_logprob) in zip(expected, result, strict=True):
-            if token != our_token:
-                break  # after a near tie, the two continue different texts
-            gaps.append(abs(logprob - our_logprob))
-    assert len(gaps) >= len(stock) * 8 / 2 and torch.tensor(gaps).quantile(0.8) < 0.05, gaps
+
+    errors, is_greedy = [], []
+    for prompt, steps in zip(prompts, results, strict=True):
+        text = torch.tensor([prompt + [token for token, _ in steps]])
+        with torch.no_grad():
+            expected = reference(text).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        for logprobs, (token, logprob) in zip(expected, steps, strict=True):
+            errors.append(abs(logprobs[token].item() - logprob))
+            is_greedy.append(logprobs.argmax().item() == token)
+    assert len(errors) == 8 * len(prompts)
+    assert max(errors) < 0.05, errors
+    assert sum(is_greedy) > 0.85 * len(is_greedy)

@@ -37,7 +37,8 @@ TINY = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 64,
-    "num_experts_per_tok": 2,
+    # All of them, since a near tie in the router would swamp any rounding error.
+    "num_experts_per_tok": 4,
     "max_position_embeddings": MAX_LENGTH,
     "initializer_range": 0.08,
     "eos_token_id": 1,
