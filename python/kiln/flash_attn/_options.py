@@ -32,7 +32,7 @@ def masking(causal: bool, window_size: Sequence[int], chunk: int) -> dict[str, A
     """FlashAttention's window counts the keys on each side of the query, and -1 means all."""
     left, right = (side if side < _WIDEST_WINDOW else -1 for side in window_size)
     if torch.compiler.is_compiling():  # an expression needs the numbers, not their symbols
-        left, right, chunk = guard_scalar(left), guard_scalar(right), guard_scalar(chunk)
+        left, right, chunk = [int(guard_scalar(number)) for number in (left, right, chunk)]
     if causal or right == 0:
         if left >= 0 and chunk:
             return {"chunk": chunk, "mask": f"q_pos - kv_pos <= {left}"}
