@@ -413,7 +413,8 @@ def test_a_pretrained_model(device, runs):
 
 
 @pytest.fixture(scope="module")
-def benchmark():
+def script():
+    """The benchmark. pytest-benchmark, where installed, claims that name for its own fixture."""
     path = Path(__file__).parents[2] / "tools/bench/transformers_generate.py"
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = importlib.util.module_from_spec(spec)
@@ -422,9 +423,9 @@ def benchmark():
 
 
 @pytest.mark.parametrize(("name", "stock"), [("qwen3_moe", "sdpa"), ("gpt_oss", "eager")])
-def test_the_benchmark_runs_each_path(device, runs, benchmark, name, stock):
+def test_the_benchmark_runs_each_path(device, runs, script, name, stock):
     options = f"--random {name} --batch 2 --prompt-tokens 6 --new-tokens 3 --repeats 1".split()
-    report = benchmark.compare(benchmark.parse(options), device)
+    report = script.compare(script.parse(options), device)
     assert report["stock"]["attention"] == stock
     assert min(report[path]["tokens_per_second"] for path in ("stock", "kiln")) > 0
     assert report["agreement"]["same_context"] > 0.6
@@ -433,16 +434,16 @@ def test_the_benchmark_runs_each_path(device, runs, benchmark, name, stock):
     assert [run["op"] for run in runs] == ["attention", "moe"] * 18
 
 
-def test_the_benchmark_keeps_some_layers_of_a_config(device, benchmark, tmp_path):
+def test_the_benchmark_keeps_some_layers_of_a_config(device, script, tmp_path):
     AutoConfig.for_model("llama", **COMMON).save_pretrained(tmp_path)
-    options = benchmark.parse(["--config", str(tmp_path / "config.json"), "--layers", "1"])
-    model, _ = benchmark.load(options, device)
+    options = script.parse(["--config", str(tmp_path / "config.json"), "--layers", "1"])
+    model, _ = script.load(options, device)
     assert len(model.model.layers) == 1 and model.device == device
 
 
-def test_the_benchmark_counts_agreement_up_to_the_first_difference(benchmark):
+def test_the_benchmark_counts_agreement_up_to_the_first_difference(script):
     stock, ours = (
         torch.tensor([[1, 2, 3, 4], [1, 2, 3, 4]]),
         torch.tensor([[1, 2, 3, 4], [1, 9, 3, 4]]),
     )
-    assert benchmark.shared_prefix(stock, ours) == 5 / 8
+    assert script.shared_prefix(stock, ours) == 5 / 8

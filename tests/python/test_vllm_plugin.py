@@ -176,7 +176,8 @@ from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
 ModelRegistry.register_model("Qwen3MoeForCausalLM", Qwen3MoeForCausalLM)
 llm = LLM(sys.argv[1], attention_backend="CUSTOM", skip_tokenizer_init=True, max_num_seqs=8,
-          max_num_batched_tokens=128, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.05)
+          max_num_batched_tokens=128, kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.05,
+          kernel_config={"enable_jit_warmup": False})
 prompts = [{"prompt_token_ids": tokens} for tokens in json.loads(sys.argv[2])]
 greedy = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0, detokenize=False)
 outputs = [result.outputs[0] for result in llm.generate(prompts, greedy)]
