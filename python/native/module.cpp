@@ -47,6 +47,10 @@ void check_supported(const std::string& descriptor, const std::optional<std::str
       [&] { return kiln_op_supported(descriptor.c_str(), arch ? arch->c_str() : nullptr); });
 }
 
+std::int32_t device_of(nb::handle tensor, std::string_view name) {
+  return Tensors().device_of(tensor, name);
+}
+
 nb::dict describe_fields() {
   constexpr std::array kKindNames = {"read", "written", "float", "int", "parts", "inputs"};
   nb::dict all;
@@ -109,6 +113,7 @@ void define(nb::module_& module) {
   module.def("version", kiln_version);
   module.def("check_supported", check_supported, "descriptor"_a, "arch"_a.none());
   module.def("device_of", device_of, "tensor"_a.none(), "name"_a);
+  module.def("signature", signature);
   module.attr("FIELDS") = describe_fields();
 
   // Operations that live in module globals are never freed, which is no leak.

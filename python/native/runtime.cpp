@@ -123,13 +123,14 @@ void Op::run(const std::vector<Keyword>& keywords) const {
     if (name == "stream") given_stream = value;
     if (name == "workspace") given_workspace = value;
   }
+  Tensors tensors;
+  const DLPackExchangeAPI* exchange = tensors.exchange_of(first);
   // Before a framework is asked about a GPU, which it may lack.
-  const DLPackExchangeAPI* exchange = exchange_of(first);
-  if (exchange != nullptr) device_of(first, family_->fields.front().name);
+  if (exchange != nullptr) tensors.device_of(first, family_->fields.front().name);
   void* const frameworks_stream = current_stream(exchange, device_);
   void* const stream = given_stream.is_none() ? frameworks_stream : to_stream(given_stream);
 
-  Tensors tensors(stream);
+  tensors.set_stream(stream);
   Arguments arguments(*family_, tensors);
   for (const auto& [name, value] : keywords) {
     if (name != "stream" && name != "workspace") arguments.set(name, value);

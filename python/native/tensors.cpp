@@ -30,11 +30,9 @@ nb::object export_capsule(nb::handle object, void* stream) {
   }
 }
 
-}  // namespace
-
-const DLPackExchangeAPI* exchange_of(nb::handle object) {
+const DLPackExchangeAPI* find_exchange(nb::handle type) {
   static const nb::handle attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
-  const nb::object capsule = nb::getattr(object.type(), attribute, nb::none());
+  const nb::object capsule = nb::getattr(type, attribute, nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
   const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
       PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
@@ -44,15 +42,21 @@ const DLPackExchangeAPI* exchange_of(nb::handle object) {
   return reinterpret_cast<const DLPackExchangeAPI*>(header);
 }
 
+}  // namespace
+
+const DLPackExchangeAPI* Tensors::exchange_of(nb::handle object) {
+  if (!object.type().is(last_type_)) {
+    last_type_ = nb::borrow(object.type());
+    last_exchange_ = find_exchange(last_type_);
+  }
+  return last_exchange_;
+}
+
 const DLTensor* Tensors::view(nb::handle object, std::string_view name, Access access) {
   if (PyFloat_CheckExact(object.ptr()) || PyLong_CheckExact(object.ptr())) {
     return view_scalar(object, name);
   }
-  if (!object.type().is(last_type_)) {
-    last_type_ = nb::borrow(object.type());
-    last_exchange_ = exchange_of(object);
-  }
-  const DLPackExchangeAPI* exchange = last_exchange_;
+  const DLPackExchangeAPI* exchange = exchange_of(object);
   if (exchange == nullptr) return view_capsule(object, name, access);
   if (exchange->dltensor_from_py_object_no_sync == nullptr) {
     DLManagedTensorVersioned* managed = nullptr;
@@ -61,15 +65,20 @@ const DLTensor* Tensors::view(nb::handle object, std::string_view name, Access a
     }
     return own(managed);
   }
-  DLTensor& tensor = views_.emplace_back().tensor;
+  DLTensor& tensor = new_view().tensor;
   if (exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     throw nb::python_error();
   }
   return &tensor;
 }
 
+Tensors::View& Tensors::new_view() {
+  if (first_views_used_ == first_views_.size()) return further_views_.emplace_front();
+  return first_views_.at(first_views_used_++);
+}
+
 const DLTensor* Tensors::view_scalar(nb::handle number, std::string_view name) {
-  View& view = views_.emplace_back();
+  View& view = new_view();
   view.tensor.data = &view.scalar;
   view.tensor.device = {kDLCPU, 0};
   if (PyFloat_CheckExact(number.ptr())) {
@@ -127,11 +136,33 @@ const DLTensor* Tensors::own(DLManagedTensorVersioned* tensor) {
   return &owned_.emplace_back(tensor)->dl_tensor;
 }
 
-std::int32_t device_of(nb::handle object, std::string_view name) {
+std::int32_t Tensors::device_of(nb::handle object, std::string_view name) {
   if (object.is_none()) refuse(name, " is missing; pass it as a keyword");
-  const DLDevice device = Tensors().view(object, name)->device;
+  const DLDevice device = view(object, name)->device;
   if (device.device_type != kDLCUDA) refuse(name, " is not on a GPU; move it to a CUDA device");
   return device.device_id;
+}
+
+nb::bytes signature(const nb::tuple& tensors) {
+  constexpr std::size_t kUsualBytesEach = 32;
+  std::string bytes;
+  bytes.reserve(kUsualBytesEach * tensors.size());
+  const auto add = [&](auto value) {
+    bytes.append(reinterpret_cast<const char*>(&value), sizeof value);
+  };
+  Tensors views;
+  for (const nb::handle object : tensors) {
+    add(object.is_none());
+    if (object.is_none()) continue;
+    const DLTensor& tensor = *views.view(object, "an argument");
+    add(tensor.device);
+    add(tensor.dtype);
+    add(tensor.ndim);
+    // A run refuses an extent that does not fit.
+    for (int axis = 1; axis < tensor.ndim; ++axis)
+      add(static_cast<std::int32_t>(tensor.shape[axis]));
+  }
+  return nb::bytes(bytes.data(), bytes.size());
 }
 
 }  // namespace kiln::python

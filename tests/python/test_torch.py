@@ -4,10 +4,12 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import kiln
 import kiln.torch
+import simulation
 
 BF16 = {"atol": 2e-2, "rtol": 2e-2}
 
@@ -44,8 +46,8 @@ def test_attention_equals_sdpa(device):
     torch.testing.assert_close(attend(q, k, v, starts), sdpa(q, k, v), **BF16)
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
-def test_an_expression_reads_its_inputs_by_name(device, mode):
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+def test_an_expression_reads_its_inputs_by_name(device, backend):
     q, k, v, starts = prompt(device, 33)
     slopes = torch.rand(4, device=device)
 
@@ -62,7 +64,7 @@ def test_an_expression_reads_its_inputs_by_name(device, mode):
 
     distance = torch.arange(33, device=device)[:, None] - torch.arange(33, device=device)
     bias = (-slopes[:, None, None] * distance).masked_fill((distance < 0) | (distance > 8), -1e9)
-    result = (compiled(layer, backend="aot_eager") if mode == "compiled" else layer)(q)
+    result = (compiled(layer, backend=backend) if backend else layer)(q)
     torch.testing.assert_close(result, sdpa(q, k, v, bias), **BF16)
 
 
@@ -107,6 +109,13 @@ def test_one_compiled_graph_writes_the_cache_and_attends_at_any_batch_size(devic
         torch.testing.assert_close(result, decode_step(*copies), **BF16)
         assert torch.equal(inputs[3], copies[3])
         assert torch.equal(inputs[3][:, 9, :, :64], inputs[1])
+
+
+def test_inductors_code_skips_the_dispatcher(device):
+    q, k, v, starts = prompt(device, 21)
+    result, (code,) = run_and_get_code(compiled(attend), q, k, v, starts, scale=1 / 8, max_q_len=21)
+    assert "kiln.torch.run(" in code
+    torch.testing.assert_close(result, sdpa(q, k, v), **BF16)
 
 
 def test_a_compiled_function_follows_a_change_of_heads(device):
@@ -161,7 +170,8 @@ def test_the_custom_op_declares_what_it_writes(device):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_parts_merge_into_the_whole_when_compiled(device):
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_parts_merge_into_the_whole_when_compiled(device, backend):
     q, k, v, starts = prompt(device, 8)
 
     def in_two_parts(q):
@@ -177,7 +187,16 @@ def test_parts_merge_into_the_whole_when_compiled(device):
         return out
 
     whole = sdpa(q, k, v, torch.zeros(8, 8, device=device))
-    torch.testing.assert_close(compiled(in_two_parts, backend="aot_eager")(q), whole, **BF16)
+    torch.testing.assert_close(compiled(in_two_parts, backend=backend)(q), whole, **BF16)
+
+
+def test_a_call_may_have_many_tensors(device):
+    outs = [random(device, 3, 4, 64) for _ in range(8)]
+    lses, out = torch.randn(8, 3, 4, device=device), torch.empty_like(outs[0])
+    merge = kiln.torch.describe("merge", q_heads=4, value_dim=64)
+    kiln.torch.run(merge, part_outs=outs, part_lses=lses.unbind(), out=out)
+    expected = (lses.softmax(0)[..., None] * torch.stack(outs)).sum(0)
+    torch.testing.assert_close(out.float(), expected, **BF16)
 
 
 @pytest.mark.parametrize("mode", ["eager", "compiled"])
@@ -195,6 +214,33 @@ def test_a_forward_pass_may_want_gradients_but_a_backward_pass_raises(device, mo
 def test_describe_spells_dtypes_and_leaves_out_none():
     text = kiln.torch.describe("attention", kv_dtype=torch.float8_e4m3fn, window=None, sinks=True)
     assert json.loads(text) == {"op": "attention", "kv_dtype": "fp8_e4m3", "sinks": True}
+
+
+def test_a_descriptor_is_spelled_once_for_all_lengths_and_again_after_any_other_change(device):
+    spelled, x = [], random(device, 3, 4, 8)
+
+    def spell(*tensors, **fields):
+        spelled.append(tensors)
+        return kiln.torch.describe("merge", q_heads=4, value_dim=64)
+
+    def is_new(*tensors, **fields):
+        spelled.clear()
+        kiln.torch._dispatch.derived_runner(spell, (x, *tensors), fields, "out")
+        return bool(spelled)
+
+    assert is_new(x, None) and not is_new(random(device, 9, 4, 8), None)
+    others = [x.half(), x.to(torch.float8_e4m3fn), x.to(torch.float8_e5m2), x[:, :2], x[..., :4]]
+    assert all(is_new(other, None) for other in [*others, x[0], x[0, 0], x[0, 0, 0], None])
+    assert is_new(None, x)
+    assert all(is_new(x, None, causal=value) for value in (True, False, 1))
+
+
+@pytest.mark.simulated
+def test_tensors_of_one_shape_on_two_gpus_get_an_operation_each(device):
+    for gpu in (1, 0):
+        simulation.claim(gpu)
+        attend(*prompt(device, 5))
+        assert simulation.launches().device == gpu
 
 
 def test_a_pytorch_that_cannot_name_its_stream_is_refused(monkeypatch):

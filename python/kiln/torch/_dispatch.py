@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._C import _is_tracing
+from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import kiln
 from kiln import _native
 from kiln._runtime import descriptor_text
+from kiln.torch import _inductor
 
 # Without the table, a run would take the default stream for the current one.
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
@@ -92,10 +95,31 @@ def runner(descriptor: str, first: torch.Tensor, name: str) -> Callable[..., Non
     return _op_for(descriptor, first, name).run
 
 
+def derived_runner(
+    spell: Callable[..., str], tensors: tuple[Any, ...], fields: dict[str, Any], name: str
+) -> Callable[..., None]:
+    """The `runner` of `spell(*tensors, **fields)`, which must not depend on any first extent.
+
+    Reading dtypes and shapes in Python takes as long as a launch, so each case is spelled once.
+    """
+    if _is_traced():
+        return runner(spell(*tensors, **fields), tensors[0], name)
+    known, signature = _derived_ops(spell, **fields), _native.signature(tensors)
+    if signature not in known:
+        known[signature] = _op_for(spell(*tensors, **fields), tensors[0], name)
+    return known[signature].run
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _derived_ops(spell: Callable[..., str], /, **fields: Any) -> dict[bytes, kiln.Op]:
+    """Those that `spell` has asked for with these fields, by the tensors' signature."""
+    return {}
+
+
 def _is_traced() -> bool:
-    if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
+    if is_dynamo_compiling() or is_in_torch_dispatch_mode():
         return True
-    if torch._C._is_tracing():
+    if _is_tracing():
         # Its graph would lack the kernel, and return memory that nothing wrote.
         raise kiln.UnsupportedError("torch.jit.trace cannot record Kiln; use torch.compile")
     return False
@@ -191,3 +215,4 @@ for _family in _native.FIELDS:
     library.define(_schema(_family), tags=[torch.Tag.needs_exact_strides])
     library.impl(_family, _kernel(_family), "CompositeExplicitAutograd")
     torch.library.register_fake(f"kiln::{_family}", lambda *_: None, lib=library)
+    _inductor.skip_dispatcher(_family)

@@ -1,6 +1,5 @@
 """Operations whose descriptors follow from their tensors."""
 
-import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 import kiln
 from kiln.torch._autograd import refuse_gradients
-from kiln.torch._dispatch import describe, run, runner
+from kiln.torch._dispatch import derived_runner, describe, run
 
 _Declarations = tuple[tuple[str, str], ...]
 _INPUT_TYPES = {
@@ -48,34 +47,12 @@ def attention(
     are further descriptor fields, such as `causal`, `window`, `soft_cap` or `mask`. `ascending`
     names the `inputs` that are declared so.
     """
-    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
-    if len(q_shape) != 3 or len(k_shape) not in (3, 4) or len(v_shape) != len(k_shape):
-        raise kiln.InvalidArgumentError(
-            f"q, k and v have {q.dim()}, {k.dim()} and {v.dim()} axes; pass q as [tokens, heads, "
-            "dim], and k and v likewise or as [pages, page_size, heads, dim]"
-        )
-    value_dim = v_shape[-1]
-    if out is not None:
-        out_dtype = out.dtype
-    else:
-        out_dtype = q.dtype if q.element_size() > 1 else torch.bfloat16
-        out = q.new_empty((q_shape[0], q_shape[1], value_dim), dtype=out_dtype)
-    spell = _spell_attention if torch.compiler.is_compiling() else _spell_attention_cached
-    descriptor = spell(
-        q.dtype,
-        k.dtype,
-        out_dtype,
-        q_shape[1],
-        k_shape[-2],
-        q_shape[2],
-        value_dim,
-        k_shape[1] if len(k_shape) == 4 else 0,
-        sinks is not None,
-        alibi_slopes is not None,
-        _declarations(inputs, ascending) if inputs else (),
-        **fields,
-    )
-    runner(descriptor, q, "q")(
+    if out is None:
+        dtype = q.dtype if q.element_size() > 1 else torch.bfloat16
+        out = q.new_empty((*q.shape[:-1], *v.shape[-1:]), dtype=dtype)
+    if inputs:
+        fields["inputs"] = _declarations(inputs, ascending)
+    derived_runner(_spell_attention, (q, k, v, out, sinks, alibi_slopes), fields, "q")(
         q=q,
         k=k,
         v=v,
@@ -118,23 +95,7 @@ def append(
     The tensors are those of `kiln_append_args`. `fields` are further descriptor fields, such as
     `rope_interleaved` or `kv_scales`.
     """
-    if k.dim() != 3 or v.dim() != 3:
-        raise kiln.InvalidArgumentError(
-            f"k and v have {k.dim()} and {v.dim()} axes; pass each as [tokens, heads, dim]"
-        )
-    descriptor = describe(
-        "append",
-        dtype=k.dtype,
-        kv_dtype=v_cache.dtype,
-        kv_heads=k.shape[1],
-        head_dim=k.shape[2],
-        value_dim=v.shape[2],
-        page_size=k_cache.shape[1] if k_cache.dim() == 4 else 0,
-        rope_dim=0 if cos_sin is None else cos_sin.shape[-1],
-        **fields,
-    )
-    run(
-        descriptor,
+    derived_runner(_spell_append, (k, v, k_cache, v_cache, cos_sin), fields, "k")(
         k=k,
         v=v,
         k_cache=k_cache,
@@ -203,38 +164,56 @@ def moe(
 
 
 def _spell_attention(
-    dtype: torch.dtype,
-    kv_dtype: torch.dtype,
-    out_dtype: torch.dtype,
-    q_heads: int,
-    kv_heads: int,
-    head_dim: int,
-    value_dim: int,
-    page_size: int,
-    sinks: bool,
-    alibi: bool,
-    inputs: _Declarations,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
+    /,
+    inputs: _Declarations = (),
     **fields: Any,
 ) -> str:
+    if q.dim() != 3 or k.dim() not in (3, 4) or v.dim() != k.dim():
+        raise kiln.InvalidArgumentError(
+            f"q, k and v have {q.dim()}, {k.dim()} and {v.dim()} axes; pass q as [tokens, heads, "
+            "dim], and k and v likewise or as [pages, page_size, heads, dim]"
+        )
     return describe(
         "attention",
-        dtype=dtype,
-        kv_dtype=kv_dtype,
-        out_dtype=out_dtype,
-        q_heads=q_heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
-        value_dim=value_dim,
-        page_size=page_size,
-        sinks=sinks,
-        alibi=alibi,
+        dtype=q.dtype,
+        kv_dtype=k.dtype,
+        out_dtype=out.dtype,
+        q_heads=q.shape[1],
+        kv_heads=k.shape[-2],
+        head_dim=q.shape[2],
+        value_dim=v.shape[-1],
+        page_size=k.shape[1] if k.dim() == 4 else 0,
+        sinks=sinks is not None,
+        alibi=alibi_slopes is not None,
         inputs=dict(inputs) or None,
         **fields,
     )
 
 
-# Positional arguments are looked up in a third of the time that `describe` takes over keywords.
-_spell_attention_cached = functools.lru_cache(maxsize=None, typed=True)(_spell_attention)
+def _spell_append(
+    k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, cos_sin: Tensor | None, /, **fields: Any
+) -> str:
+    if k.dim() != 3 or v.dim() != 3:
+        raise kiln.InvalidArgumentError(
+            f"k and v have {k.dim()} and {v.dim()} axes; pass each as [tokens, heads, dim]"
+        )
+    return describe(
+        "append",
+        dtype=k.dtype,
+        kv_dtype=v_cache.dtype,
+        kv_heads=k.shape[1],
+        head_dim=k.shape[2],
+        value_dim=v.shape[2],
+        page_size=k_cache.shape[1] if k_cache.dim() == 4 else 0,
+        rope_dim=0 if cos_sin is None else cos_sin.shape[-1],
+        **fields,
+    )
 
 
 def _declarations(inputs: Mapping[str, Tensor], ascending: Collection[str]) -> _Declarations:
