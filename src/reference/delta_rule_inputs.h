@@ -1,77 +1,79 @@
+// The delta rule's tensors have an axis of heads, and may have gaps between them.
 #pragma once
 
-#include <vector>
-
+#include "descriptor/tensor.h"
 #include "reference/delta_rule.cuh"
 #include "reference/delta_rule_workload.h"
-#include "reference/host_tensor.h"
-#include "reference/mirrored_tensor.h"
+#include "reference/state_batch.h"
 
 namespace kiln::reference {
 
-// From 0 to 1.
-inline double uniform(std::uint64_t random) { return static_cast<double>(random >> 11) * 0x1p-53; }
+// The reference's view of `data`, which is laid out as `tensor`. Missing axes get stride 0.
+template <typename T>
+DeltaArray<T> array_like(const DLTensor* tensor, T* data) {
+  if (tensor == nullptr) return {};
+  const auto stride = [&](int axis) { return axis < tensor->ndim ? stride_of(*tensor, axis) : 0; };
+  return {data, stride(0), stride(1), stride(2)};
+}
 
-// Which rows and slots the requests have, after a seed has dealt the workload's lengths anew.
-struct DeltaRuleBatch {
-  DeltaRuleBatch() = default;
-  DeltaRuleBatch(const delta_rule::Descriptor& descriptor, const DeltaRuleWorkload& workload,
-                 std::uint64_t seed);
+// Each row of `rows` as `heads` runs of `width`, evenly spread over it.
+TensorView split_into_heads(const DLTensor& rows, Index heads, Index width);
 
-  static Index slots_for(const DeltaRuleWorkload& workload) {
-    return std::ssize(workload.lengths) + 2;
-  }
-
-  std::vector<DeltaRequest> served;  // without the padding ones
-  std::vector<int> request_of_token;
-  std::vector<int> q_starts, state_slots, has_state, draft_lens, accepted_lens;
-};
-
-// A tensor of [tokens, heads, ...] that is drawn on the GPU. Rows of no request hold NaN.
-class TokenTensor {
+// A TokenInput of [tokens, heads, width].
+class HeadInput {
  public:
-  TokenTensor() = default;  // an absent argument
+  HeadInput() = default;  // an absent argument
 
   // A width of 1 leaves out the last axis.
-  TokenTensor(DLDataType dtype, Index tokens, Index heads, Index width, bool strided);
+  HeadInput(ElementType dtype, const StateWorkload& workload, Index heads, Index width);
 
-  // `lead`, if it is not 0, starts every head, and the rest are whole numbers.
-  void draw(const Kernel& fill, const DeltaRuleBatch& batch, std::uint64_t seed, float deviation,
-            float lead, CUstream stream);
-  void draw_on_host(const DeltaRuleBatch& batch, std::uint64_t seed, float mean, float deviation,
-                    CUstream stream);
-
-  [[nodiscard]] const DLTensor* get() const { return view_.get(); }
-  [[nodiscard]] DeltaInput input() const { return {data_of<Bits>(buffer_), layout_}; }
-  [[nodiscard]] std::vector<Bits> download(CUstream stream) const {
-    return to_host<Bits>(buffer_, stream);
+  [[nodiscard]] const TokenInput& rows() const { return rows_; }
+  [[nodiscard]] const DLTensor* get() const {
+    return view_.get() != nullptr ? view_.get() : rows_.get();
   }
+  [[nodiscard]] DeltaArray<Bits> array() const;
 
  private:
-  Strided layout_;
-  DeviceBuffer buffer_;
+  TokenInput rows_;
   TensorView view_;
 };
 
-// A small argument that is drawn on the host, and the same values as compact floats.
-class SmallTensor {
+// A WeightInput with `gap` more elements after each run of its last axis.
+class SpacedWeights {
  public:
-  SmallTensor() = default;  // an absent argument
-  SmallTensor(DLDataType dtype, const std::vector<Index>& shape, Index gap = 0,
-              std::vector<int> order = {});
+  SpacedWeights() = default;  // an absent argument
+  SpacedWeights(DLDataType dtype, const std::vector<Index>& shape, Index gap,
+                const std::function<double()>& draw, CUstream stream);
 
-  // `value` gets each compact index. Where it returns NaN, the tensor holds NaN.
-  void draw(const std::function<double(Index)>& value, CUstream stream);
-
-  [[nodiscard]] const DLTensor* get() const { return mirror.get(); }
-  [[nodiscard]] const float* floats() const { return data_of<float>(floats_); }
-  [[nodiscard]] Index offset(Index compact_index) const;
-
-  MirroredTensor mirror;
+  [[nodiscard]] const DLTensor* get() const { return view_.get(); }
+  [[nodiscard]] DeltaArray<const float> array() const { return array_like(get(), whole_.floats()); }
 
  private:
-  Index count_ = 0;
-  DeviceBuffer floats_;
+  WeightInput whole_;
+  TensorView view_;
+};
+
+// The batch's sequences, with the drafts that each leaves and accepts.
+class DraftBatch {
+ public:
+  void draw(const delta_rule::Descriptor& descriptor, const DeltaRuleWorkload& workload,
+            const SequenceBatch& batch, std::uint64_t seed, CUstream stream);
+
+  [[nodiscard]] const std::vector<DeltaRequest>& requests() const { return requests_; }
+
+  // Null without draft_tokens.
+  [[nodiscard]] const DLTensor* draft_lens() const { return draft_lens_.get(); }
+  [[nodiscard]] const DLTensor* accepted_lens() const { return accepted_lens_.get(); }
+
+  // Sets the requests, and which of them owns each token.
+  void describe(DeltaParams& params) const;
+
+ private:
+  std::vector<DeltaRequest> requests_;
+  DeviceBuffer device_requests_;
+  DeviceBuffer request_of_token_;
+  UploadedTensor draft_lens_;
+  UploadedTensor accepted_lens_;
 };
 
 }  // namespace kiln::reference

@@ -3,9 +3,11 @@
 
 #include <algorithm>
 #include <catch2/generators/catch_generators.hpp>
+#include <deque>
 #include <initializer_list>
 
 #include "reference/host_tensor.h"
+#include "reference/state_workload.h"
 #include "tests/gpu/fixture.h"
 
 namespace kiln::test {
@@ -110,9 +112,9 @@ TEST_CASE_METHOD(DeltaRuleFixture, "a request's bits depend on neither its batch
       delta_rule(GENERATE(kBounded, kScalar, kKimiLayer), Coverage::kEveryCandidate);
   compile({subject});
   const std::vector<int> lengths = {63, 0, 65, 1, 300, 7};
-  Json batch = Json::array();
-  for (const int length : lengths) batch.push_back({{"q", length}});
-  const Job shared = job(*subject.operation, {{"batch", batch}});
+  const Job shared = job(
+      *subject.operation,
+      reference::state_workload("packed", lengths, {{"decays", GENERATE("normal", "strongest")}}));
   const LoadedOperation first = load(subject, subject.configs.front());
   int token = 0;
   for (int request = 0; request < std::ssize(lengths); token += lengths[request++]) {
@@ -172,6 +174,58 @@ TEST_CASE_METHOD(DeltaRuleFixture, "speculation leaves the bits of decoding one 
   CHECK((bits(shared) == plain));
 }
 
+// The tensors claim to start far ahead of their memory, and only their last rows are used.
+TEST_CASE_METHOD(DeltaRuleFixture, "the delta rule reaches past 2^32 elements",
+                 "[delta_rule][large]") {
+  constexpr int kTokensAhead = 1 << 25;
+  constexpr int kSlotsAhead = 1 << 22;
+  const Subject subject = delta_rule(GENERATE(kKimiLayer, kQwenLayer), Coverage::kEveryCandidate);
+  compile({subject});
+  const Job near = job(*subject.operation,
+                       reference::state_workload("far", {4, 150, 3, 70, 90}, {{"drafts", 3}}));
+  Args args = near.args<Args>();
+  std::deque<TensorView> views;
+  const auto extend = [&](const DLTensor*& tensor, std::int64_t rows) {
+    std::vector<std::int64_t> shape(tensor->shape, tensor->shape + tensor->ndim);
+    const std::vector<std::int64_t> strides(tensor->strides, tensor->strides + tensor->ndim);
+    shape[0] += rows;
+    char* start = address_of<char>(*tensor) - rows * strides[0] * (tensor->dtype.bits / 8);
+    tensor = views.emplace_back(start, kDevice, tensor->dtype, shape, strides).get();
+  };
+  for (const DLTensor** tensor :
+       {&args.q, &args.k, &args.v, &args.gate, &args.beta, &args.out, &args.out_gate}) {
+    extend(*tensor, kTokensAhead);
+  }
+  for (const DLTensor** pool : {&args.state, &args.conv_state, &args.drafts}) {
+    extend(*pool, kSlotsAhead);
+  }
+  std::deque<reference::UploadedTensor> indices;
+  const auto shift = [&](const DLTensor*& tensor, int distance) {
+    std::vector<int> values = download<int>(*tensor);
+    for (int& value : values) value += distance;
+    indices.emplace_back().assign(values, stream());
+    tensor = indices.back().get();
+  };
+  shift(args.q_starts, kTokensAhead);
+  shift(args.state_slots, kSlotsAhead);
+
+  for (const Config& config : subject.configs) {
+    INFO(config.dump());
+    const LoadedOperation loaded = load(subject, config);
+    near.poison(stream());
+    loaded.run(&args, near.workspace.data(), near.workspace.bytes(), {stream()});
+    check_output(near);
+  }
+}
+
+TEST_CASE_METHOD(DeltaRuleFixture, "each delta rule kernel keeps to its tensors",
+                 "[delta_rule][sanitizer]") {
+  const Subject subject = delta_rule(GENERATE(kBounded, kQwenLayer), Coverage::kServing);
+  compile({subject});
+  check_configs(subject, {reference::state_workload("ragged", {4, 9, 0, 50, 1, 33, 17},
+                                                    {{"drafts", 3}, {"padding", true}})});
+}
+
 TEST_CASE_METHOD(DeltaRuleFixture, "a delta rule graph replays with other lengths and slots",
                  "[delta_rule][graph]") {
   const Subject subject = delta_rule(kQwenLayer, Coverage::kServing);
@@ -179,7 +233,7 @@ TEST_CASE_METHOD(DeltaRuleFixture, "a delta rule graph replays with other length
   const LoadedOperation loaded = load(subject, subject.configs.front());
   const Job shared = job(*subject.operation, Json::parse(R"({
       "batch": [{"count": 9, "q": 4}, {"q": 200}, {"count": 2, "q": 0}, {"q": 40}],
-      "options": {"drafts": 3, "states": "some", "padding": true}})"));
+      "options": {"drafts": 3, "has_state": "bool", "padding": true}})"));
   const bool dependent_launch = GENERATE(true, false);
   const Graph graph(stream(), [&] { shared.enqueue(loaded, {stream(), dependent_launch}); });
   for (int seed = 1; seed <= 4; ++seed) {
