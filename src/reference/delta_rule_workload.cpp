@@ -55,6 +55,7 @@ std::vector<Json> delta_rule_edge_workloads(const delta_rule::Descriptor& descri
   if (descriptor.draft_tokens > 0) {
     workloads.push_back(named("drafts", {8, 1, 2, 0, 4, 2, 3, 0, 8, 0, 5, 6, 1, 7},
                               R"({"drafts": 7, "has_state": "bool"})"));
+    workloads.push_back(named("drafts-without-tokens", {0, 0, 0, 0, 0, 0}, R"({"drafts": 7})"));
     workloads.push_back(named("drafts-among-prompts", {4, 50, 4, 90, 0, 33, 4, 20},
                               R"({"drafts": 7, "strided": true})"));
   }

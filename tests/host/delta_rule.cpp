@@ -122,6 +122,15 @@ TEST_CASE_METHOD(DeltaRuleArguments, "good delta rule arguments cost no allocati
   CHECK(batch.max_requests == 3);
 }
 
+TEST_CASE_METHOD(DeltaRuleArguments, "a run without tokens is not skipped if it may accept drafts",
+                 "[delta_rule]") {
+  args.q = args.k = bf16({0, 2, 128});
+  args.v = args.out = args.out_gate = bf16({0, 4, 64});
+  args.gate = bf16({0, 4, 128});
+  args.beta = bf16({0, 4});
+  CHECK(validate().max_tokens > 0);
+}
+
 TEST_CASE_METHOD(DeltaRuleArguments, "wrong delta rule arguments are named", "[delta_rule]") {
   CHECK_REFUSED(with(&Args::k, bf16({6, 2, 128})), invalid("k has", "tokens = 5"));
   CHECK_REFUSED(with(&Args::gate, bf16({5, 4})), invalid("gate has rank 2"));

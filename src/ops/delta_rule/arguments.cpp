@@ -110,7 +110,9 @@ Limits validate_arguments(const Descriptor& descriptor, const kiln_delta_rule_ar
 
   check_numbers(args);
   check_size(batch, descriptor);
-  return batch;
+  // A run that counts no tokens launches nothing, but its requests may still accept drafts.
+  const bool only_accepts = speculates && batch.max_tokens == 0 && batch.max_requests > 0;
+  return {.max_tokens = only_accepts ? 1 : batch.max_tokens, .max_requests = batch.max_requests};
 }
 
 }  // namespace kiln::delta_rule
