@@ -6,7 +6,7 @@
 #include "delta_rule/channels.cuh"
 
 constexpr int kColumns = kValueDim / kValueSplits;
-constexpr int kStateWarps = kColumns / kWarpColumns;
+constexpr int kStateWarps = kColumns / 16;
 constexpr int kChannels = 2 * kHeadDim + kColumns;
 constexpr StageLayout kLayout{kHeadDim, kColumns};
 constexpr int kKeyPitch = kLayout.key_pitch();

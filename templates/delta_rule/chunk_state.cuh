@@ -1,6 +1,5 @@
-// A state warp: carries kWarpColumns value channels of the state through the chunks, as MMA
-// accumulators. Every product is transposed, so that one's result is the next one's A without
-// leaving registers.
+// A state warp: carries 16 value channels of the state through the chunks, as MMA accumulators.
+// Every product is transposed, so that one's result is the next one's A without leaving registers.
 #pragma once
 
 #include "delta_rule/chunk_stage.cuh"
@@ -24,19 +23,16 @@ struct Block {
 
 struct WarpState {
   static constexpr int kSteps = kHeadDim / 16;
-  static constexpr int kBands = kWarpColumns / 16;  // which share each load of an operand
 
-  Block blocks[kBands][kSteps];
+  Block blocks[kSteps];
 
   // Calls action(two numbers, row, column), counting from the lane's first.
   template <typename Action>
   KILN_DEVICE void for_each_pair(Action action) {
-    for_each_band([&](int band) {
 #pragma unroll
-      for (int i = 0; i < 4 * kSteps; ++i) {
-        action(blocks[band][i / 4].halves[i / 2 % 2] + i % 2 * 2, 16 * band + i % 2 * 8, i / 2 * 8);
-      }
-    });
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      action(blocks[i / 4].halves[i / 2 % 2] + i % 2 * 2, i % 2 * 8, i / 2 * 8);
+    }
   }
 
   KILN_DEVICE void take_chunk(const Stage& stage, int warp) {
@@ -44,58 +40,29 @@ struct WarpState {
     const int down_row = lane_index() % 16, down_chunk = lane_index() / 16;
     const int across_row = lane_index() % 8 + lane_index() / 16 * 8;
     const int across_chunk = lane_index() / 8 % 2;
-    const int values = stage[Stage::kValues] + 2 * kWarpColumns * warp;
+    const int values = stage[Stage::kValues] + 32 * warp;
 
     // Two sums halve the chain that the next chunk waits for.
-    Block predicted[kBands][2], out[kBands];
+    Block predicted[2], out;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int offset = key_chunk(across_row, 2 * step + across_chunk);
       Operand keys, queries;
       load_matrices(keys.bits, address_at(stage[Stage::kKeys] + offset));
       load_matrices(queries.bits, address_at(stage[Stage::kQueries] + offset));
-      for_each_band([&](int band) {
-        const Operand state = blocks[band][step].to_operand();
-        predicted[band][step % 2].add(state, keys);
-        out[band].add(state, queries);
-      });
+      const Operand state = blocks[step].to_operand();
+      predicted[step % 2].add(state, keys);
+      out.add(state, queries);
     }
-    Operand given[kBands], solver;
-    for_each_band([&](int band) {
-      load_matrices_transposed(given[band].bits, address_at(values + across_row * kValuePitch +
-                                                            32 * band + 16 * across_chunk));
-    });
+    Operand given, solver;
+    load_matrices_transposed(given.bits,
+                             address_at(values + across_row * kValuePitch + 16 * across_chunk));
     load_matrices_transposed(
         solver.bits,
         address_at(stage[Stage::kSolver] + down_row * StageLayout::kSolverPitch + 16 * down_chunk));
     const uint4 scores = shared_at<uint4>(stage[Stage::kQueryScores] + 16 * lane_index());
     decay(stage);
 
-    Operand updates[kBands];
-    for_each_band([&](int band) {
-      Block solved;
-      solved.add(errors(given[band], predicted[band]), solver);
-      updates[band] = solved.to_operand();
-      out[band].add(updates[band], {{scores.x, scores.y, scores.z, scores.w}});
-    });
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      Operand keys;
-      load_matrices_transposed(keys.bits, address_at(stage[Stage::kCarriedKeys] +
-                                                     key_chunk(down_row, 2 * step + down_chunk)));
-      for_each_band([&](int band) { blocks[band][step].add(updates[band], keys); });
-    }
-    for_each_band([&](int band) { store_transposed(out[band], values + 32 * band); });
-  }
-
- private:
-  template <typename Action>
-  static KILN_DEVICE void for_each_band(Action action) {
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) action(band);
-  }
-
-  static KILN_DEVICE Operand errors(const Operand& given, const Block* predicted) {
     Block errors;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -104,10 +71,18 @@ struct WarpState {
                                     predicted[0].halves[i / 4][i % 4] -
                                     predicted[1].halves[i / 4][i % 4];
     }
-    return errors.to_operand();
-  }
+    Block solved;
+    solved.add(errors.to_operand(), solver);
+    const Operand updates = solved.to_operand();
+    out.add(updates, {{scores.x, scores.y, scores.z, scores.w}});
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      Operand keys;
+      load_matrices_transposed(keys.bits, address_at(stage[Stage::kCarriedKeys] +
+                                                     key_chunk(down_row, 2 * step + down_chunk)));
+      blocks[step].add(updates, keys);
+    }
 
-  static KILN_DEVICE void store_transposed(const Block& out, int values) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float* pair = out.halves[i / 2] + i % 2 * 2;
@@ -116,16 +91,15 @@ struct WarpState {
     }
   }
 
+ private:
   KILN_DEVICE void decay(const Stage& stage) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       const int first = kHeadDecay ? 0 : 64 * step + 16 * lane_quarter();
       const float4 bits = shared_at<float4>(stage[Stage::kDecays] + first);
       const float decays[2][2] = {{bits.x, bits.y}, {bits.z, bits.w}};
-      for_each_band([&](int band) {
 #pragma unroll
-        for (int i = 0; i < 8; ++i) blocks[band][step].halves[i / 4][i % 4] *= decays[i / 4][i % 2];
-      });
+      for (int i = 0; i < 8; ++i) blocks[step].halves[i / 4][i % 4] *= decays[i / 4][i % 2];
     }
   }
 };
@@ -133,8 +107,7 @@ struct WarpState {
 // `parities` has a bit for each stage's barriers, and outlasts the item.
 KILN_DEVICE void carry_state(int warp, const Params& params, const Share& share, u32& parities) {
   const PooledState pooled(params, share.request.slot, share.value_head,
-                           share.first_column + kWarpColumns * warp + lane_pair(),
-                           2 * lane_quarter());
+                           share.first_column + 16 * warp + lane_pair(), 2 * lane_quarter());
   WarpState state;
   if (share.request.has_state) {
     state.for_each_pair(

@@ -33,6 +33,48 @@ def test_whole_layers_equal_those_of_transformers(device):
     assert script["main"](device) == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 333])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"gate": "softplus", "conv_taps": 4, "out_norm": "sigmoid"},
+        {"gate": "softplus", "conv_taps": 4, "out_norm": "silu", "decay": "head", "value_heads": 4},
+    ],
+    ids=["kda", "kimi", "qwen"],
+)
+def test_outputs_and_states_equal_those_of_fla(device, monkeypatch, fields, tokens):
+    monkeypatch.setenv("FLA_DISABLE_BACKEND_DISPATCH", "1")
+    pytest.importorskip("fla")
+    monkeypatch.syspath_prepend(ROOT / "tools/bench")
+    from delta_rule_peers import Batch
+
+    batch = Batch({"heads": 2, "head_dim": 128, "batch": [{"count": 3, "q": tokens}], **fields})
+    state, layer = batch.state.clone(), {}
+    if batch.taps:
+        layer = {
+            "conv_weight": torch.cat(batch.conv_weights),
+            "conv_state": torch.cat(batch.windows, 1)[..., 1:],
+            "out_gate": batch.out_gate.flatten(0, 1),
+            "norm_weight": batch.norm_weight,
+            "out_norm": batch.out_norm,
+        }
+    out = kiln.torch.delta_rule(
+        *(x.flatten(0, 1) for x in (*batch.qkv, batch.gate, batch.beta)),
+        state,
+        a_log=batch.a_log,
+        gate_bias=batch.gate_bias,
+        gate_bound=batch.gate_bound,
+        q_starts=tokens * ints(device, 0, 1, 2, 3),
+        **layer,
+    )
+    expected = batch.run(value_major=True, in_chunks=False)
+    for got, wanted in zip((out, state), expected, strict=True):
+        got, wanted = (x.float().reshape(len(got), -1) for x in (got, wanted))
+        assert ((got - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 2e-2
+
+
 def test_a_compiled_call_updates_the_state_as_an_eager_one_does(device):
     tensors = inputs(device, 45)
     batch = {"q_starts": ints(device, 0, 44, 45), "state_slots": ints(device, 2, 0)}

@@ -31,7 +31,7 @@ Json batch_of(int requests, int tokens, int drafts = 0) {
 }
 
 int stages_for(const Descriptor& descriptor, int columns, const Target& target) {
-  return std::min(kChunkWarps - columns / 16, most_stages(descriptor, columns, target));
+  return std::min(kChunkWarps - state_warps(columns), most_stages(descriptor, columns, target));
 }
 
 // The ways to give each of `heads` value heads several blocks, the best guess first.

@@ -11,10 +11,11 @@ namespace {
 
 constexpr int kMostStages = StageLayout::kBarrierBytes / 16;
 
-constexpr std::array<TileField<Tiles>, 11> kFields = {{
+constexpr std::array<TileField<Tiles>, 12> kFields = {{
     {"step_ahead", &Tiles::step_ahead, 0, 1024},
+    {"step_policy", &Tiles::step_policy, 0, 7},
+    {"step_splits", &Tiles::step_splits, 1, 8},
     {"state_last", &Tiles::state_last, 0, 1},
-    {"wide_warp_columns", &Tiles::wide_warp_columns, 16, 32},
     {"step_threads", &Tiles::step_threads, 128, 1024},
     {"step_blocks", &Tiles::step_blocks, 1, 8},
     {"stages", &Tiles::stages, 3, kMostStages},
@@ -25,6 +26,7 @@ constexpr std::array<TileField<Tiles>, 11> kFields = {{
     {"wide_stages", &Tiles::wide_stages, 3, kMostStages},
 }};
 
+constexpr int kMostMeetingParties = 1024;  // see common/meeting.cuh
 constexpr int kPlanThreads = 256;
 constexpr int kLeastThreadsPerSm = 1536;  // of sm_86, sm_89 and sm_120
 
@@ -33,15 +35,13 @@ struct ChunkShape {
   int value_splits = 1;
   int team_blocks = 1;
   int stages = 0;
-  int warp_columns = 16;
 };
 
 ChunkShape wide_shape(const Tiles& tiles) {
   const bool is_team = tiles.wide_team != 0;
   return {.value_splits = is_team ? 1 : tiles.wide_blocks,
           .team_blocks = is_team ? tiles.wide_blocks : 1,
-          .stages = tiles.wide_stages,
-          .warp_columns = tiles.wide_warp_columns};
+          .stages = tiles.wide_stages};
 }
 
 // For each token that it takes at once: q, k and v, the decays, the output and beta.
@@ -71,7 +71,7 @@ bool is_power_of_two(int value) { return std::has_single_bit(static_cast<unsigne
 KernelSpec chunk_spec(const Descriptor& descriptor, const Tiles& tiles, const ChunkShape& shape,
                       const Target& target) {
   const StageLayout layout{descriptor.head_dim, descriptor.value_dim / shape.value_splits};
-  const int warps = layout.columns / shape.warp_columns + shape.stages;
+  const int warps = state_warps(layout.columns) + shape.stages;
   const bool is_team = shape.team_blocks > 1;
   // Helping blocks have no state warps, so all their warps can have stages.
   const int all_stages =
@@ -85,7 +85,6 @@ KernelSpec chunk_spec(const Descriptor& descriptor, const Tiles& tiles, const Ch
                                               {"kValueSplits", shape.value_splits},
                                               {"kTeamBlocks", shape.team_blocks},
                                               {"kStages", shape.stages},
-                                              {"kWarpColumns", shape.warp_columns},
                                               {"kStateLast", tiles.state_last != 0},
                                               {"kAllStages", all_stages},
                                               {"kUnroll", tiles.unroll},
@@ -99,7 +98,10 @@ std::string flaw_of(const Descriptor& descriptor, const ChunkShape& shape, const
   }
   if (shape.team_blocks > 1 && !has_teams(target)) return "wide_team needs sm_90a";
   const int columns = descriptor.value_dim / shape.value_splits;
-  if (columns % shape.warp_columns != 0) return "wide_warp_columns must divide a block's columns";
+  if (descriptor.conv_taps > 0 &&
+      descriptor.value_heads / descriptor.heads * shape.value_splits > kMostMeetingParties) {
+    return fmt::format("over {} blocks would share one head's conv_state", kMostMeetingParties);
+  }
   if (const int most = most_stages(descriptor, columns, target); shape.stages > most) {
     return fmt::format("shared memory holds {} stages, not {}", most, shape.stages);
   }
@@ -155,7 +157,7 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
        .threads = tiles.step_threads,
        .shared_bytes = step_shared_bytes(descriptor),
        .constants = constants(
-           descriptor, {{"kBlocksPerSm", tiles.step_blocks}, {"kBlocksAhead", tiles.step_ahead}})},
+           descriptor, {{"kPolicy", tiles.step_policy}, {"kStepSplits", tiles.step_splits}, {"kBlocksPerSm", tiles.step_blocks}, {"kBlocksAhead", tiles.step_ahead}})},
       chunk_spec(descriptor, tiles, {.stages = tiles.stages}, target)};
   if (tiles.wide_blocks > 1)
     specs.push_back(chunk_spec(descriptor, tiles, wide_shape(tiles), target));

@@ -14,6 +14,8 @@ struct Tiles {
   int step_threads = 0;
   int step_blocks = 0;  // on an SM, which caps the step kernel's registers
   int step_ahead = 0;   // each of its blocks fetches into L2 for the one this much later
+  int step_policy = 0;
+  int step_splits = 1;
   int state_last = 0;
   int stages = 0;    // chunks that a block of the chunk kernel holds, with a warp for each
   int unroll = 0;    // of a stage's loop over the key channels
@@ -22,11 +24,12 @@ struct Tiles {
   int wide_blocks = 0;  // for each value head
   int wide_team = 0;    // 1: they form a cluster and share out the chunks. 0: the value channels
   int wide_stages = 0;
-  int wide_warp_columns = 16;  // value channels of the state that a warp carries
 };
 
 // The most stages that fit a block which serves `columns` of a value head.
 int most_stages(const Descriptor& descriptor, int columns, const Target& target);
+
+inline int state_warps(int columns) { return columns / 16; }
 
 inline bool has_teams(const Target& target) { return target.arch == "sm_90a"; }
 
