@@ -22,8 +22,12 @@ KernelSpec scan_spec(const Descriptor& descriptor) {
                      {{"kStateDim", descriptor.state_dim}, {"kMamba1", descriptor.version == 1}});
 }
 
+// All are relative L2. Errors of arithmetic are in proportion to a sum's terms, and stay when those
+// cancel: after a large step the state is near x b^T, and dot(b, c) can vanish for a whole head.
+// Rounding a result is in proportion to the result, so cancellation excuses none of that.
 struct Tolerance {
-  double out;  // both are relative L2
+  double arithmetic;
+  double out;
   double state;
 };
 
@@ -32,7 +36,8 @@ Tolerance tolerance_for(const Descriptor& descriptor, const MambaWorkload& workl
   // Mamba-2's chunks round the operands of their products. All else is in floats.
   const bool chunks = descriptor.version == 2 && workload.batch.q_starts;
   const double arithmetic = chunks ? 2 * rounding + 5e-4 : workload.batch.q_starts ? 5e-4 : 5e-5;
-  return {.out = arithmetic + (descriptor.norm_groups > 0 ? 2 : 1) * rounding,
+  return {.arithmetic = arithmetic,
+          .out = arithmetic + (descriptor.norm_groups > 0 ? 2 : 1) * rounding,
           .state = arithmetic + (descriptor.float_state ? 0 : rounding)};
 }
 
@@ -56,6 +61,7 @@ class MambaProblem final : public Problem {
                const KernelLoader& load)
       : descriptor_(descriptor),
         workload_(workload),
+        tolerance_(tolerance_for(descriptor, workload)),
         fill_(load(kernel_spec("fill", descriptor.dtype))),
         scan_(load(scan_spec(descriptor))),
         batch_(workload.batch),
@@ -114,10 +120,9 @@ class MambaProblem final : public Problem {
 
   Verdict verify(CUstream stream) override {
     if (!solved_) solve(stream);
-    const Tolerance tolerance = tolerance_for(descriptor_, workload_);
     Verdict verdict =
-        out_.verify(batch_, tolerance.out, stream, kLeastRms, data_of<float>(term_sizes_));
-    pool_.verify(batch_, tolerance.state, kLeastRms, stream, verdict);
+        out_.verify(batch_, tolerance_.out, stream, kLeastRms, data_of<float>(term_sizes_));
+    pool_.verify(batch_, tolerance_.state, kLeastRms, stream, verdict);
     return verdict;
   }
 
@@ -198,7 +203,8 @@ class MambaProblem final : public Problem {
                        .state = pool_.expected(),
                        .slot_stride = pool_.get()->strides[0],
                        .out = out,
-                       .term_sizes = data_of<float>(term_sizes_)},
+                       .term_sizes = data_of<float>(term_sizes_),
+                       .term_share = static_cast<float>(tolerance_.arithmetic / tolerance_.out)},
            stream);
     if (descriptor_.norm_groups > 0) {
       launch(norm_,
@@ -217,6 +223,7 @@ class MambaProblem final : public Problem {
 
   Descriptor descriptor_;
   MambaWorkload workload_;
+  Tolerance tolerance_;
   Kernel fill_;
   Kernel scan_;
   Kernel norm_;

@@ -23,6 +23,7 @@ struct MambaParams {
   Index slot_stride = 0;
   float* out = nullptr;         // [tokens, channels]
   float* term_sizes = nullptr;  // the same: see CompareParams
+  float term_share = 0;         // scales them
 };
 
 template <bool kBf16>
@@ -72,7 +73,7 @@ KILN_PORTABLE void scan_mamba(const MambaParams& p, Index thread) {
       gate = z / (1 + expf(-z));
     }
     p.out[token * p.channels + channel] = y * gate;
-    p.term_sizes[token * p.channels + channel] = sqrtf(squared_terms) * gate;
+    p.term_sizes[token * p.channels + channel] = p.term_share * sqrtf(squared_terms) * gate;
   }
   KILN_UNROLL
   for (int n = 0; n < kValues; ++n) pooled[n] = state[n];
