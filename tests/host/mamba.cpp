@@ -183,6 +183,12 @@ TEST_CASE("a batch launches only the Mamba kernels that it may need", "[mamba]")
   CHECK(schedule(128, {8192, 1}).longest_stepped == 0);
 }
 
+TEST_CASE("a prompt among empty requests is scanned if max_q_len tells of it", "[mamba]") {
+  CHECK(schedule(128, {256, 256}).spans == 0);
+  CHECK(schedule(128, {256, 256}, 250).spans == 1);
+  CHECK(schedule(128, {8, 256}, 4096).spans == 0);
+}
+
 TEST_CASE("few heads cut a long prompt into spans that the workspace holds", "[mamba]") {
   CHECK(schedule(128, {8192, 1}).spans == 1);
   CHECK(schedule(16, {8192, 1}).spans == 8);

@@ -29,8 +29,9 @@ class MambaLauncher final : public Launcher {
     const StateBatch& batch = params.batch;
     if (batch.tokens == 0 || batch.requests == 0) return;
 
-    const Schedule schedule = schedule_for(descriptor_, tiles_, {batch.tokens, batch.requests},
-                                           args.max_q_len, sm_count_);
+    const int max_q_len = batch.q_starts != nullptr ? args.max_q_len : 1;
+    const Schedule schedule =
+        schedule_for(descriptor_, tiles_, {batch.tokens, batch.requests}, max_q_len, sm_count_);
     WorkspaceCarver carver(workspace);
     params.longest_stepped = schedule.longest_stepped;
     params.spans = carve(carver, descriptor_, schedule.summaries());

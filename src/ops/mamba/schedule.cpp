@@ -52,7 +52,7 @@ Schedule schedule_for(const Descriptor& descriptor, const Tiles& tiles, const Li
   const auto tokens = static_cast<int>(batch.max_tokens);
   const auto requests = static_cast<int>(batch.max_requests);
   const int if_none_is_empty = std::max(tokens - requests + 1, 1);
-  const int longest = max_q_len > 0 ? std::min(max_q_len, if_none_is_empty) : if_none_is_empty;
+  const int longest = max_q_len > 0 ? std::min(max_q_len, tokens) : if_none_is_empty;
   // Either kernel is right for any length, so one that runs alone takes every request.
   if (longest <= kLongestStepped) return {.longest_stepped = std::numeric_limits<int>::max()};
 
