@@ -1,6 +1,7 @@
 """Mamba's scans and the short convolution, by vLLM's Triton kernels and mamba_ssm's CUDA scan.
 
-Both packages are imported only when a row needs them. Rows have requests of one length.
+Both packages are imported only when a row needs them. Each entry of a row's batch is a call of
+its own, as vLLM runs decode steps and prompts.
 """
 
 from collections.abc import Iterator
@@ -9,10 +10,11 @@ from types import SimpleNamespace
 
 import torch
 from peer import Row, Setting, dtype_of, require_close
-from torch.nn.functional import silu, softplus
+from torch.nn.functional import rms_norm, silu, softplus
 
 CHUNK_SIZES = (128, 256)
 CHECKED_TOKENS = 8
+NORM_EPS = 1e-5
 
 
 def integers(values: list[int]) -> torch.Tensor:
@@ -53,6 +55,7 @@ class Scan(Batch):
         self.pool = (self.normal(self.requests + 1, heads, dim, values) / 4).to(state_dtype)
         self.initial = self.pool[1:].clone()
         self.out = torch.empty_like(self.x)
+        self.norm_width = heads * dim // row["norm_groups"] if row.get("norm_groups") else None
 
     def check(self, out: torch.Tensor) -> None:
         """Compares the first tokens with the recurrence in float32."""
@@ -63,7 +66,11 @@ class Scan(Batch):
             step, x = softplus(self.dt[token] + self.dt_bias), self.x[token].float()
             state = (step[..., None] * self.a).exp() * state + (step * x)[..., None] * b[:, None]
             y = (state * c[:, None]).sum(-1) + self.skip * x
-            require_close(out[token], y if self.z is None else y * silu(self.z[token].float()))
+            if self.z is not None:
+                y *= silu(self.z[token].float())
+            if self.norm_width:
+                y = rms_norm(y.view(-1, self.norm_width), [self.norm_width], eps=NORM_EPS)
+            require_close(out[token].flatten(), y.flatten())
 
     def stepped(self) -> Setting:
         from vllm.model_executor.layers.mamba.ops.mamba_ssm import selective_state_update
@@ -88,7 +95,7 @@ class Scan(Batch):
 
     def chunked(self, chunk: int) -> Setting:
         """The initial states are gathered from the pool beforehand, outside the timing."""
-        from vllm.model_executor.layers.mamba.ops import ssd_combined
+        from vllm.model_executor.layers.mamba.ops import layernorm_gated, ssd_combined
 
         sizes = [min(chunk, self.length - first) for first in range(0, self.length, chunk)]
         requests = range(self.requests)
@@ -98,6 +105,7 @@ class Scan(Batch):
             integers([(request + 1) * len(sizes) - 1 for request in requests]),
             integers([request for request in requests for _ in sizes]),
         )
+        norm_weight = torch.ones_like(self.x[0]).flatten()
 
         def run() -> torch.Tensor:
             ssd_combined.mamba_chunk_scan_combined_varlen(
@@ -110,7 +118,7 @@ class Scan(Batch):
                 *metadata,
                 self.out,
                 D=self.skip[:, 0],
-                z=self.z,
+                z=None if self.norm_width else self.z,
                 dt_bias=self.dt_bias[:, 0],
                 initial_states=self.initial,
                 dt_softplus=True,
@@ -118,7 +126,12 @@ class Scan(Batch):
                 final_states_out=self.pool,
                 final_state_indices=self.slots,
             )
-            return self.out
+            if not self.norm_width:
+                return self.out
+            z = None if self.z is None else self.z.flatten(1)
+            return layernorm_gated.rms_norm_gated(
+                self.out.flatten(1), norm_weight, None, z, NORM_EPS, self.norm_width, False
+            )
 
         return Setting("vLLM", run, self.check)
 
@@ -191,17 +204,31 @@ class Convolution(Batch):
         return Setting("vLLM", run, self.check)
 
 
-def mamba_settings(row: Row) -> Iterator[Setting]:
-    if len(row["batch"]) > 1 or row.get("norm_groups"):
-        return  # No peer has one call for the same task.
+def in_turn(parts: list[Setting]) -> Setting:
+    outputs: list[torch.Tensor] = []
+
+    def run() -> torch.Tensor:
+        outputs[:] = [part.run() for part in parts]
+        return outputs[-1]
+
+    def check(_: torch.Tensor) -> None:
+        for part, output in zip(parts, outputs, strict=True):
+            part.check(output)
+
+    return Setting(parts[-1].peer, run, check)
+
+
+def entry_setting(row: Row, chunk: int) -> Setting:
     if row["op"] == "short_conv":
         convolution = Convolution(row)
-        yield convolution.stepped() if convolution.length == 1 else convolution.ragged()
-        return
+        return convolution.stepped() if convolution.length == 1 else convolution.ragged()
     scan = Scan(row)
     if scan.length == 1:
-        yield scan.stepped()
-    elif scan.mamba1:
-        yield scan.scanned()
-    else:
-        yield from map(scan.chunked, CHUNK_SIZES)
+        return scan.stepped()
+    return scan.scanned() if scan.mamba1 else scan.chunked(chunk)
+
+
+def mamba_settings(row: Row) -> Iterator[Setting]:
+    is_chunked = row.get("version") == 2 and any(entry["q"] > 1 for entry in row["batch"])
+    for chunk in CHUNK_SIZES if is_chunked else CHUNK_SIZES[:1]:
+        yield in_turn([entry_setting({**row, "batch": [entry]}, chunk) for entry in row["batch"]])
