@@ -9,7 +9,8 @@
 namespace kiln::mamba {
 namespace {
 
-constexpr std::array<TileField<StepTiles>, 3> kStepFields = {{
+constexpr std::array<TileField<StepTiles>, 4> kStepFields = {{
+    {"idea", &StepTiles::idea, 0, 7},
     {"warps", &StepTiles::warps, 4, 16},
     {"rows", &StepTiles::rows, 2, 16},
     {"vectors", &StepTiles::vectors, 1, 8},
