@@ -118,7 +118,11 @@ HostTensor<int> draw_selection(const attention::Descriptor& descriptor,
       for (Index list = 0; list < lists; ++list, next_list += list_stride) {
         const std::span<int> row(next_list, count);
         draw_distinct(row, blocks, random);
-        if (workload.awkward_masks) make_awkward(row, random);
+        if (workload.awkward_masks) {
+          make_awkward(row, random);
+        } else {
+          std::sort(row.begin(), std::ranges::find(row, -1));  // as top_k lists them
+        }
       }
     }
   }

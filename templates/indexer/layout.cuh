@@ -39,21 +39,3 @@ struct Shared {
     return *reinterpret_cast<int*>(dynamic_shared + kFirstTile);
   }
 };
-
-// Barrier::wait, or for the portable kernel a form of it that sm_80 has.
-KILN_DEVICE void await(Barrier barrier, u32 parity) {
-  if constexpr (kWgmma) {
-    barrier.wait(parity);
-  } else {
-    asm volatile(
-        "{\n"
-        ".reg .pred ended;\n"
-        "retry:\n"
-        "mbarrier.test_wait.parity.shared.b64 ended, [%0], %1;\n"
-        "@!ended nanosleep.u32 20;\n"
-        "@!ended bra retry;\n"
-        "}" ::"r"(barrier.address),
-        "r"(parity)
-        : "memory");
-  }
-}

@@ -41,7 +41,7 @@ KILN_DEVICE void load_keys(const Params& params, const Tile& tile, int first_key
     const u64 own_source = reinterpret_cast<u64>(at<char>(params.k, page, offset));
     const u32 existing = __ballot_sync(kAllLanes, exists) >> pass_row;
 
-    await(ring.empty(), ring.parity ^ 1);
+    ring.wait_until_empty();
 #pragma unroll 4
     for (int pass = 0; pass < kWarpKeys / 4; ++pass) {
       const u64 source = __shfl_sync(kAllLanes, own_source, 4 * pass + pass_row);

@@ -51,7 +51,8 @@ KILN_DEVICE void consume(const Params& params, const Share& share, int consumer)
 
 #pragma unroll 1
     for (int key = first_key; key < end_key; key += kStepKeys) {
-      await(ring.full(), ring.parity);
+      ring.wait_until_full();
+      if constexpr (kWgmma) fence_async_proxy();  // for what cp.async wrote
 #pragma unroll 1
       for (int part = 0; part < Scorer::kParts; ++part) {
         turns.await();

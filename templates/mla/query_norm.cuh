@@ -5,8 +5,8 @@
 #include "common/threads.cuh"
 #include "mla/rows.cuh"
 
-// Of 16 rows, from an mma's A operands: the diagonal of their product with themselves. That takes an
-// eighth of the instructions that float arithmetic would.
+// Of 16 rows, from an mma's A operands: the diagonal of their product with themselves. That takes
+// an eighth of the instructions that float arithmetic would.
 struct SquareSums {
   float products[2][4] = {};  // with rows 0 to 7, and with rows 8 to 15
 

@@ -6,14 +6,13 @@
 #include "attention/request.cuh"
 #include "common/tma.cuh"
 #include "sparse_prefill/params.h"
-#include "sparse_prefill/products.cuh"
+#include "sparse_prefill/tile.cuh"
 
 using namespace kiln::sparse_prefill;
 
-constexpr int kPanels = kHeadDim / kPanelElements;
 constexpr int kPassRows = kThreads / 2;  // 16 for each warp
-constexpr int kRowLanes = 8;             // that copy a row together
 using QTile = PanelTile<kPassRows>;
+using KvTile = PanelTile<kSparseBlock>;
 
 struct Shared {
   static constexpr int kKvBytes = kPanels * KvTile::kPanelBytes;
@@ -29,17 +28,6 @@ struct Shared {
   }
   static KILN_DEVICE u32& ticket() { return choices()[kItemChoices]; }
 };
-
-// For kRowLanes neighbouring lanes. A row that is not valid becomes zeros.
-template <bool kReadOnce, int kRows>
-KILN_DEVICE void copy_row(PanelTile<kRows> target, int row, int lane, const char* source,
-                          bool valid) {
-#pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
-    copy_chunk_async<kReadOnce>(target.row_address(panel, 0) + swizzled(row, lane),
-                                source + panel * kPanelRowBytes + lane * 16, valid);
-  }
-}
 
 // Keys past the end become zeros: their slots may hold NaN, which no mask removes from V.
 KILN_DEVICE void copy_keys(const Params& params, const Item& item, int kv_head) {
@@ -134,14 +122,8 @@ struct Rows {
         if (i / 2 * 8 + i % 2 >= own_seen) scores[i / 2 * 4 + i % 2] = minus_infinity();
       }
     }
-    float maximum = kLowestFloat;
-#pragma unroll
-    for (int i = 0; i < kSparseBlock / 2; i += 4) {
-      maximum = fmaxf(maximum, fmaxf(scores[i], scores[i + 1]));
-    }
-    maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, 1));
-    maximum = fmaxf(maximum, __shfl_xor_sync(kAllLanes, maximum, 2));
-    maximum = __fmul_rn(maximum, params.scale_log2);
+    const float maximum =
+        __fmul_rn(fmaxf(row_maximum<kSparseBlock>(scores), kLowestFloat), params.scale_log2);
 
     float sums[2] = {};
 #pragma unroll
@@ -150,9 +132,7 @@ struct Rows {
       score = fast_exp2(fmaf(score, params.scale_log2, -maximum));
       sums[i % 2] += score;
     }
-    float denominator = sums[0] + sums[1];
-    denominator += __shfl_xor_sync(kAllLanes, denominator, 1);
-    denominator += __shfl_xor_sync(kAllLanes, denominator, 2);
+    const float denominator = row_sum(sums[0] + sums[1]);
     if (row < count && lane_index() % 4 == 0)
       params.softmaxes[partial_of(row)] = {maximum, denominator};
     return fast_reciprocal(denominator);

@@ -1,4 +1,4 @@
-// The two-phase prefill's arguments and workspace records, shared by host and device.
+// The sparse prefill's arguments and workspace records, shared by host and device.
 //
 // A choice is one place in a token's list of blocks under one KV head. Among that head's, it has
 // the number token * top_k + place.
@@ -44,6 +44,10 @@ struct alignas(8) PartialSoftmax {
   float denominator;  // 0: there is no partial row
 };
 
+// Of the sweeping kernel: the query heads of a block, and the tiles of K or V in its ring.
+constexpr int kSweepRows = 16;
+constexpr int kSweepTiles = 3;
+
 enum class Pass : int { kClear, kCount, kAllot, kSort };
 
 struct Params {
@@ -56,8 +60,9 @@ struct Params {
   attention::HeadTensor selected_blocks;
   int selected_count;
   float scale_log2;
-  Pass pass;  // of the inverting kernel
 
+  // Only for two phases.
+  Pass pass;    // of the inverting kernel
   int choices;  // of each KV head
   unsigned* tickets_claimed;
   HeadCounts* counts;         // [kv_heads]

@@ -1,3 +1,4 @@
+#include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <span>
@@ -42,9 +43,8 @@ TEST_CASE("the indexer compiles without spills on every architecture", "[indexer
   check_best_guesses(std::span(kIndexers).first(3), each_target());
 }
 
-TEST_CASE("the two-phase prefill compiles without spills on every architecture",
-          "[sparse_prefill]") {
-  check_best_guesses(std::span(kSparsePrefills).first(1), each_target());
+TEST_CASE("the sparse prefills compile without spills on every architecture", "[sparse_prefill]") {
+  check_best_guesses(std::array{kSparsePrefills[0], kSweptPrefills[0]}, each_target());
 }
 
 }  // namespace kiln::test

@@ -93,9 +93,15 @@ TEST_CASE_METHOD(SparseFixture, "every two-phase prefill candidate is right",
   check_edges(kSparsePrefills);
 }
 
-TEST_CASE_METHOD(SparseFixture, "the two-phase prefill keeps to its tensors",
+TEST_CASE_METHOD(SparseFixture, "every swept prefill candidate is right",
+                 "[sparse_prefill][edges]") {
+  check_edges(kSweptPrefills);
+}
+
+TEST_CASE_METHOD(SparseFixture, "the sparse prefills keep to their tensors",
                  "[sparse_prefill][sanitizer]") {
   check_edges(std::span(kSparsePrefills).subspan(1, 1), {"no-keys", "graph-padding"});
+  check_edges(std::span(kSweptPrefills).subspan(1, 1), {"no-keys", "graph-padding"});
 }
 
 TEST_CASE_METHOD(SparseFixture, "the order of claims changes no bit", "[sparse_prefill][bits]") {

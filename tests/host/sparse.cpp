@@ -175,6 +175,7 @@ TEST_CASE("each model's indexer is derived from its config", "[indexer][deploy]"
          "kv_heads": 1, "head_dim": 256, "page_size": 64, "sparse_block": 4})"}) {
     CHECK(plans(qwen, {.tensor_parallel = 2, .page_size = 64}, descriptor));
   }
+  CHECK(plans(qwen, {.page_size = 64}, kSweptPrefills[0]));
 
   CHECK(plans(kMiniMax, {}, kIndexers[2]));
   CHECK(plans(kMiniMax, {}, kTopKs[2]));
@@ -183,11 +184,16 @@ TEST_CASE("each model's indexer is derived from its config", "[indexer][deploy]"
                                                     "sparse_block": 128, "local_blocks": 1})"));
 }
 
-TEST_CASE("the two-phase prefill serves what it can and names the rest", "[sparse_prefill]") {
+TEST_CASE("the sparse prefill serves what it can and names the rest", "[sparse_prefill]") {
   for (const char* descriptor : kSparsePrefills) check_served_everywhere(*make(descriptor));
-  CHECK_REFUSED(make(kSparsePrefills[0], R"({"head_dim": 256})"), unsupported("head_dim"));
-  CHECK_REFUSED(make(kSparsePrefills[0], R"({"sparse_block": 4})"), unsupported("sparse_block"));
-  CHECK_REFUSED(make(kSparsePrefills[0], R"({"top_k": 65})"), unsupported("top_k", "attention"));
+  for (const char* descriptor : kSweptPrefills) {
+    check_served_everywhere(*make(descriptor));
+    CHECK(make(descriptor)->workspace_bytes({.max_tokens = 4096}, arch_target("sm_90a")) == 0);
+  }
+  CHECK_REFUSED(make(kSparsePrefills[0], R"({"head_dim": 96})"),
+                unsupported("head_dim", "attention"));
+  CHECK_REFUSED(make(kSparsePrefills[0], R"({"sparse_block": 1025})"),
+                unsupported("sparse_block", "1024"));
   CHECK(plans(kMiniMax, {}, kSparsePrefills[0]));
   CHECK_FALSE(plans(kMiniMax, {.kv_dtype = "fp8_e4m3"}, kSparsePrefills[0]));
 }

@@ -46,9 +46,8 @@ class Layer:
         self.module = module.to(device, torch.bfloat16)
         self.x = torch.randn(1, length, HIDDEN, dtype=torch.bfloat16, device=device)
         positions = torch.arange(length, device=device)
-        angles = positions[None, :, None] * 1e4 ** -torch.linspace(0, 1, 32, device=device).repeat(
-            2
-        )
+        frequencies = 1e4 ** -torch.linspace(0, 1, 32, device=device)
+        angles = positions[None, :, None] * frequencies.repeat(2)
         self.rope = (angles.cos().bfloat16(), angles.sin().bfloat16())
         causal = torch.full((1, 1, length, length), -math.inf, device=device).triu(1).bfloat16()
         eager = modeling.eager_attention_forward
@@ -138,6 +137,8 @@ def attend_blocks(op, layer, batch, blocks, **fields):
     q = layer.q[batch.positions]
     kv_heads = layer.k.shape[1]
     sizes = {"q_heads": q.shape[1], "kv_heads": kv_heads, "head_dim": q.shape[2]}
+    if op == "sparse_prefill":
+        sizes["top_k"] = blocks.shape[2]
     out = torch.empty_like(q)
     kiln.torch.run(
         kiln.torch.describe(op, page_size=PAGE_SIZE, **sizes, **fields),
@@ -151,8 +152,9 @@ def attend_blocks(op, layer, batch, blocks, **fields):
     return out
 
 
+@pytest.mark.parametrize("op", ["attention", "sparse_prefill"])
 @pytest.mark.parametrize("phase", ["prefill", "decode"])
-def test_qwen(phase, device, monkeypatch):
+def test_qwen(op, phase, device, monkeypatch):
     length = 300
     config = qwen.Qwen4ExpTextConfig(
         hidden_size=HIDDEN,
@@ -181,7 +183,7 @@ def test_qwen(phase, device, monkeypatch):
         **batch.arguments,
     )
     blocks = kiln.torch.top_k(scores, lens, k=64 // 4 + 1)
-    out = attend_blocks("attention", layer, batch, blocks, sparse_block=4)
+    out = attend_blocks(op, layer, batch, blocks, sparse_block=4)
     layer.check(batch, scores, lens, blocks, 4, out)
 
 
@@ -211,8 +213,7 @@ def test_minimax(op, phase, device, monkeypatch):
         **batch.arguments,
     )
     blocks = kiln.torch.top_k(scores, lens, k=top_k)
-    fields = {"top_k": top_k} if op == "sparse_prefill" else {}
-    out = attend_blocks(op, layer, batch, blocks, sparse_block=128, **fields)
+    out = attend_blocks(op, layer, batch, blocks, sparse_block=128)
     layer.check(batch, scores, lens, blocks, 128, out)
 
 

@@ -27,12 +27,21 @@ constexpr std::array kIndexers = {
     R"({"op": "indexer", "q_heads": 1, "head_dim": 64})",
 };
 
+// In two phases.
 constexpr std::array kSparsePrefills = {
     R"({"op": "sparse_prefill", "q_heads": 64, "kv_heads": 4, "head_dim": 128, "page_size": 16,
         "sparse_block": 128, "top_k": 16})",
     R"({"op": "sparse_prefill", "dtype": "fp16", "q_heads": 14, "kv_heads": 2, "head_dim": 64,
         "page_size": 7, "sparse_block": 128, "top_k": 11})",
     R"({"op": "sparse_prefill", "q_heads": 3, "head_dim": 128, "sparse_block": 64, "top_k": 4})",
+};
+
+constexpr std::array kSweptPrefills = {
+    R"({"op": "sparse_prefill", "q_heads": 24, "kv_heads": 2, "head_dim": 256, "page_size": 64,
+        "sparse_block": 4, "top_k": 513})",
+    R"({"op": "sparse_prefill", "dtype": "fp16", "q_heads": 40, "kv_heads": 2, "head_dim": 64,
+        "page_size": 7, "sparse_block": 3, "top_k": 50})",
+    R"({"op": "sparse_prefill", "q_heads": 3, "head_dim": 128, "sparse_block": 128, "top_k": 65})",
 };
 
 }  // namespace kiln::test

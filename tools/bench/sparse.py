@@ -101,37 +101,35 @@ def deepseek(batch: Batch) -> Layer:
     return Layer(index, select, lambda slots: sparse(indices=slots[:, 0]), dense)
 
 
-def grouped(batch: Batch, q_heads: int, kv_heads: int, dim: int) -> Callable[..., Any]:
-    """Makes operations of these heads over one set of tensors."""
+def grouped(
+    batch: Batch, q_heads: int, kv_heads: int, dim: int, sparse_block: int, top_k: int
+) -> tuple[Callable[[Tensor], None], Launch]:
+    """Sparse and dense attention over one set of tensors."""
     tensors = {name: normal(batch.tokens, q_heads, dim) for name in ("q", "out")}
     tensors |= {name: normal(batch.pages, PAGE_SIZE, kv_heads, dim) for name in ("k", "v")}
     sizes = {"q_heads": q_heads, "kv_heads": kv_heads, "head_dim": dim, "page_size": PAGE_SIZE}
-    return lambda op, **fields: operation(op, tensors | batch.paged, **sizes, **fields)
+    make = partial(operation, tensors=tensors | batch.paged, **sizes)
+    sparse = make("attention", sparse_block=sparse_block)
+    if batch.q_len > 1:
+        sparse = make("sparse_prefill", sparse_block=sparse_block, top_k=top_k)
+    return lambda blocks: sparse(selected_blocks=blocks.expand(-1, kv_heads, -1)), make("attention")
 
 
 def qwen(batch: Batch) -> Layer:
     q, k = normal(batch.tokens, 4, 128), normal(batch.pages, PAGE_SIZE // 4, 128)
-    make = grouped(batch, 24, 2, 256)
-    sparse = make("attention", sparse_block=4)
     return Layer(
         partial(kiln.torch.index_scores, q, k, key_tokens=4, open_block=True, **batch.paged),
         partial(kiln.torch.top_k, k=513),
-        lambda blocks: sparse(selected_blocks=blocks.expand(-1, 2, -1)),
-        make("attention"),
+        *grouped(batch, 24, 2, 256, sparse_block=4, top_k=513),
     )
 
 
-def minimax(batch: Batch, two_phases: bool) -> Layer:
+def minimax(batch: Batch) -> Layer:
     q, k = normal(batch.tokens, 4, 128), normal(batch.pages, PAGE_SIZE, 128)
-    make = grouped(batch, 64, 4, 128)
-    sparse = make("attention", sparse_block=128)
-    if two_phases:
-        sparse = make("sparse_prefill", sparse_block=128, top_k=16)
     return Layer(
         partial(kiln.torch.index_scores, q, k, sparse_block=128, local_blocks=1, **batch.paged),
         partial(kiln.torch.top_k, k=16),
-        lambda blocks: sparse(selected_blocks=blocks),
-        make("attention"),
+        *grouped(batch, 64, 4, 128, sparse_block=128, top_k=16),
     )
 
 
@@ -165,15 +163,9 @@ def top_k_rows() -> Rows:
 
 
 def layer_rows() -> Rows:
-    models: dict[str, Callable[[Batch], Layer]] = {
-        "deepseek": deepseek,
-        "qwen": qwen,
-        "minimax": partial(minimax, two_phases=False),
-        "minimax-two-phase": partial(minimax, two_phases=True),
-    }
-    for model, make in models.items():
+    for model in (deepseek, qwen, minimax):
         for name, sizes in BATCHES.items():
-            yield f"{model}-{name}", partial(layer_cells, make, sizes)
+            yield f"{model.__name__}-{name}", partial(layer_cells, model, sizes)
 
 
 def print_table(columns: list[str], rows: Rows, pattern: str) -> None:

@@ -14,8 +14,9 @@ Limits validate_arguments(const Descriptor& descriptor, const kiln_attention_arg
          "selected_blocks lists {} blocks for each token; pass at most the descriptor's top_k, {}",
          count, descriptor.top_k);
   }
-  check_row_count("q", batch.max_tokens,
-                  kBinsPerChoice * descriptor.top_k * descriptor.attention.q_heads);
+  const std::int64_t rows_per_head =
+      descriptor.two_phases() ? kBinsPerChoice * descriptor.top_k : 1;
+  check_row_count("q", batch.max_tokens, rows_per_head * descriptor.attention.q_heads);
   return batch;
 }
 

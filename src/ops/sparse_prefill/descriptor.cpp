@@ -7,19 +7,15 @@
 namespace kiln::sparse_prefill {
 namespace {
 
-// The workspace holds a row of output for each.
-constexpr int kMaxTopK = 64;
-constexpr const char* kAlternative = R"(or use "attention" with "sparse_block")";
-
-int tile_size(const Fields& fields, std::string_view name) {
-  const int size = fields.integer(name, {.max = 65536});
-  if (size != 64 && size != 128) {
-    fields.unsupported(name, fmt::format("give 64 or 128, {}", kAlternative));
-  }
-  return size;
-}
+constexpr int kMaxSparseBlock = 1024;
 
 }  // namespace
+
+bool Descriptor::two_phases() const {
+  constexpr int kMostPartials = 64;  // the workspace holds a row of output for each
+  return (attention.sparse_block == 64 || attention.sparse_block == 128) &&
+         attention.head_dim <= 128 && top_k <= kMostPartials;
+}
 
 Descriptor parse_descriptor(const Json& json) {
   const Fields fields(
@@ -37,11 +33,15 @@ Descriptor parse_descriptor(const Json& json) {
   }
   attention.page_size = fields.integer("page_size", {.min = 0, .max = 65536}, 0);
   descriptor.top_k = fields.integer("top_k", {.max = 65536});
+  attention.head_dim = attention.value_dim = fields.integer("head_dim", {.max = 65536});
+  attention.sparse_block = fields.integer("sparse_block", {.max = 65536});
   attention.dtype = fields.dtype();
-  attention.head_dim = attention.value_dim = tile_size(fields, "head_dim");
-  attention.sparse_block = tile_size(fields, "sparse_block");
-  if (descriptor.top_k > kMaxTopK) {
-    fields.unsupported("top_k", fmt::format("give {} or fewer, {}", kMaxTopK, kAlternative));
+  if (attention.head_dim != 64 && attention.head_dim != 128 && attention.head_dim != 256) {
+    fields.unsupported("head_dim",
+                       R"(give 64, 128 or 256, or use "attention" with "sparse_block")");
+  }
+  if (attention.sparse_block > kMaxSparseBlock) {
+    fields.unsupported("sparse_block", fmt::format("give at most {}", kMaxSparseBlock));
   }
   return descriptor;
 }

@@ -26,6 +26,21 @@ std::size_t carve(CUdeviceptr base, const Descriptor& descriptor, std::int64_t t
   return carver.bytes();
 }
 
+// All but what only two phases need.
+Params params_of(const attention::Descriptor& attention, const void* untyped) {
+  const kiln_attention_args args = attention_arguments(untyped);
+  const attention::Inputs inputs = attention::inputs_of(attention, args);
+  return {.batch = attention::batch_of(attention, args),
+          .q = inputs.q,
+          .k = inputs.k,
+          .v = inputs.v,
+          .out = attention::head_tensor(args.out),
+          .lse = attention::head_tensor(args.lse),
+          .selected_blocks = attention::head_tensor(args.selected_blocks),
+          .selected_count = static_cast<int>(args.selected_blocks->shape[2]),
+          .scale_log2 = attention::scoring_of(attention, args).scale_log2};
+}
+
 class SparsePrefillLauncher final : public Launcher {
  public:
   SparsePrefillLauncher(Descriptor descriptor, std::span<const Kernel> loaded, unsigned blocks)
@@ -34,22 +49,23 @@ class SparsePrefillLauncher final : public Launcher {
         blocks_(blocks) {}
 
   void launch(const void* untyped, CUdeviceptr base, const Stream& stream) const override {
-    const kiln_attention_args args = attention_arguments(untyped);
     const attention::Descriptor& attention = descriptor_.attention;
-    const attention::Batch batch = attention::batch_of(attention, args);
-    if (batch.requests == 0 || batch.tokens == 0) return;
-    const attention::Inputs inputs = attention::inputs_of(attention, args);
-    Params params{.batch = batch,
-                  .q = inputs.q,
-                  .k = inputs.k,
-                  .v = inputs.v,
-                  .out = attention::head_tensor(args.out),
-                  .lse = attention::head_tensor(args.lse),
-                  .selected_blocks = attention::head_tensor(args.selected_blocks),
-                  .selected_count = static_cast<int>(args.selected_blocks->shape[2]),
-                  .scale_log2 = attention::scoring_of(attention, args).scale_log2,
-                  .choices = batch.tokens * descriptor_.top_k};
-    carve(base, descriptor_, batch.tokens, params);
+    Params params = params_of(attention, untyped);
+    if (params.batch.requests == 0 || params.batch.tokens == 0) return;
+    if (descriptor_.two_phases()) {
+      launch_two_phases(params, base, stream);
+    } else {
+      const int token_blocks = attention.kv_heads * ceil_div(attention.group(), kSweepRows);
+      kernels_.front().launch(params.batch.tokens * token_blocks, &params, stream);
+    }
+  }
+
+ private:
+  void launch_two_phases(Params& params, CUdeviceptr base, const Stream& stream) const {
+    const attention::Descriptor& attention = descriptor_.attention;
+    const int tokens = params.batch.tokens;
+    params.choices = tokens * descriptor_.top_k;
+    carve(base, descriptor_, tokens, params);
 
     const Kernel& invert = kernels_[kInvert];
     for (const Pass pass : {Pass::kClear, Pass::kCount, Pass::kAllot, Pass::kSort}) {
@@ -58,12 +74,11 @@ class SparsePrefillLauncher final : public Launcher {
                     &params, stream);
     }
     kernels_[kAttend].launch(blocks_, &params, stream);
-    kernels_[kMerge].launch(blocks_for_rows(std::int64_t{batch.tokens} * attention.q_heads,
+    kernels_[kMerge].launch(blocks_for_rows(std::int64_t{tokens} * attention.q_heads,
                                             lanes_for_row(attention.head_dim, 1)),
                             &params, stream);
   }
 
- private:
   Descriptor descriptor_;
   std::vector<Kernel> kernels_;
   unsigned blocks_;
@@ -73,7 +88,7 @@ class SparsePrefillLauncher final : public Launcher {
 
 std::size_t workspace_bytes(const Descriptor& descriptor, std::int64_t tokens) {
   Params unused{};
-  return carve(0, descriptor, tokens, unused);
+  return descriptor.two_phases() ? carve(0, descriptor, tokens, unused) : 0;
 }
 
 std::unique_ptr<Launcher> make_launcher(const Descriptor& descriptor, const Tiles& tiles,

@@ -25,7 +25,7 @@ class SparsePrefill final : public Operation {
                                                const Target& target) const override {
     std::vector<Config> configs;
     for (const Tiles& tiles : sparse_prefill::candidates(descriptor_, target)) {
-      configs.push_back(to_config(tiles));
+      configs.push_back(to_config(descriptor_, tiles));
     }
     return configs;
   }

@@ -4,19 +4,28 @@
 
 #include "ops/row_kernel.h"
 #include "ops/tile_fields.h"
+#include "sparse_prefill/params.h"
 
 namespace kiln::sparse_prefill {
 namespace {
 
 constexpr int kInvertThreads = 256;
 
-constexpr std::array<TileField<Tiles>, 5> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 5> kTwoPhaseFields = {{
     {"wgmma", &Tiles::wgmma, 0, 1},
     {"warpgroups", &Tiles::warpgroups, 1, 4},
     {"blocks_per_sm", &Tiles::blocks_per_sm, 1, 4},
     {"item_choices", &Tiles::item_choices, 8, 512},
     {"parts_in_flight", &Tiles::parts_in_flight, 1, 16},
 }};
+
+constexpr std::array<TileField<Tiles>, 1> kSweepFields = {
+    {{"step_keys", &Tiles::step_keys, 16, 32}}};
+
+std::span<const TileField<Tiles>> tile_fields(const Descriptor& descriptor) {
+  if (descriptor.two_phases()) return kTwoPhaseFields;
+  return kSweepFields;
+}
 
 int threads(const Tiles& tiles) { return tiles.warpgroups * kWarpgroupThreads; }
 
@@ -27,6 +36,9 @@ int shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
 
 // Null if there is none.
 const char* flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
+  if (!descriptor.two_phases()) {
+    return tiles.step_keys % 16 != 0 ? "step_keys must be 16 or 32" : nullptr;
+  }
   if (tiles.wgmma != 0 && target.arch != "sm_90a") return "wgmma needs sm_90a";
   if (tiles.warpgroups * tiles.blocks_per_sm > 4) return "an SM has registers for 4 warpgroups";
   if (tiles.item_choices > threads(tiles)) return "item_choices must not exceed the threads";
@@ -56,15 +68,15 @@ std::vector<Constant> common_constants(const Descriptor& descriptor) {
 
 }  // namespace
 
-Config to_config(const Tiles& tiles) {
+Config to_config(const Descriptor& descriptor, const Tiles& tiles) {
   Config config;
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
+  write_tiles<Tiles>(tiles, tile_fields(descriptor), "", config);
   return config;
 }
 
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
-  const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
+  const auto tiles = read_tiles<Tiles>(config, tile_fields(descriptor), "");
+  refuse_unknown_fields(config, to_config(descriptor, tiles));
   if (const char* flaw = flaw_of(descriptor, tiles, target)) {
     fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
   }
@@ -80,6 +92,12 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
                       .threads = block_threads,
                       .constants = std::move(own)};
   };
+  if (!descriptor.two_phases()) {
+    KernelSpec sweep = spec("sweep", 32, {{"kStepKeys", tiles.step_keys}, {"kWgmma", false}});
+    sweep.shared_bytes =
+        kSweepTiles * tiles.step_keys * descriptor.attention.head_dim * kElementBytes;
+    return {sweep};
+  }
   const Constant item_choices{"kItemChoices", tiles.item_choices};
   KernelSpec attend =
       spec("attend", threads(tiles),
@@ -95,6 +113,11 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
 }
 
 std::vector<Tiles> candidates(const Descriptor& descriptor, const Target& target) {
+  if (!descriptor.two_phases()) {
+    // The widest heads leave neither the registers nor the shared memory for longer steps.
+    if (descriptor.attention.head_dim > 128) return {{.step_keys = 16}};
+    return {{.step_keys = 32}, {.step_keys = 16}};
+  }
   // Enough rows to be worth their keys, and few enough for the last item to end soon.
   const int choices = std::clamp(2048 / descriptor.attention.group(), 8, 128);
   const int parts = std::min(descriptor.top_k, 8);
