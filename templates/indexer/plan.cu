@@ -1,5 +1,6 @@
 // One block cuts the batch into tiles and sums their costs, so that the scoring kernel's blocks can
 // take equal shares. It also writes each token's count of columns, and its open block.
+#include "common/memory.cuh"
 #include "indexer/tile.cuh"
 
 // Returns the tile that starts at the token, which has no keys if there is none.
@@ -34,6 +35,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   constexpr int kCountBits = 16;
   __shared__ i64 warp_sums[kThreads / 32];
   join_kernel_chain();
+  // Otherwise this miss would follow that of the search for a token's request.
+  if (threadIdx.x < params.batch.requests) prefetch_to_l1(params.kv_lens + threadIdx.x);
 
   Plan plan{};
 #pragma unroll 1

@@ -3,6 +3,7 @@
 // The first warpgroup streams keys through a ring. Each of the others holds some of a tile's
 // queries, and takes a step in parts of 64 rows: it multiplies, then reduces and writes while
 // another multiplies.
+#include "common/table_prefetch.cuh"
 #include "indexer/block_max.cuh"
 #include "indexer/head_sum.cuh"
 #include "indexer/share.cuh"
@@ -86,6 +87,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     if constexpr (kWgmma) trap_unless_shared_base_holds();
     Shared::ring().init(kGroupThreads, 4 * kConsumers);
   }
+  const PagedBatch& batch = params.batch;
+  prefetch_table(batch.page_ids, batch.requests, batch.table_row_words, params.max_keys / kPageSize,
+                 batch.table_entry_words);
   join_kernel_chain();
   const Share share(params, Shared::first_tile());  // whose barrier publishes the ring's
 

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "common/memory.cuh"
+#include "common/table_prefetch.cuh"
 #include "common/threads.cuh"
 #include "mla/rotation.cuh"
 #include "mla/softmax.cuh"
@@ -176,16 +177,6 @@ struct ScheduleScratch {
   u32 warp_units[kThreads / 32];
   u32 warp_longest[kThreads / 32];
 };
-
-// Which entries a block needs depends on the lengths. Fetching the table's start alongside them
-// takes one trip to DRAM off a small batch's critical path.
-KILN_DEVICE void prefetch_table(const int* table, int rows, i64 row_words, int entries,
-                                int entry_words) {
-  constexpr int kLinesPerBlock = 4;
-  const i64 words = (rows - 1) * row_words + i64{entries} * entry_words;
-  const i64 word = (threadIdx.x * gridDim.x + blockIdx.x) * 32;
-  if (threadIdx.x < kLinesPerBlock && entries > 0 && word < words) prefetch_to_l2(table + word);
-}
 
 KILN_DEVICE void prefetch_tables(const Params& params) {
   const Batch& batch = params.batch;
