@@ -8,15 +8,29 @@ from kiln.torch._delta_rule import delta_rule
 from kiln.torch._dispatch import describe, prepare, run
 from kiln.torch._functions import append, attention, moe
 from kiln.torch._mamba import mamba, short_conv
+from kiln.torch._residual import (
+    attn_res,
+    attn_res_summary,
+    hyper_combine,
+    hyper_connection,
+    mhc,
+    mhc_update,
+)
 from kiln.torch._sparse import index_scores, top_k
 
 __all__ = [
     "append",
     "attention",
+    "attn_res",
+    "attn_res_summary",
     "delta_rule",
     "describe",
+    "hyper_combine",
+    "hyper_connection",
     "index_scores",
     "mamba",
+    "mhc",
+    "mhc_update",
     "moe",
     "prepare",
     "run",

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import kiln
-from simulation import attention, delta_rule, mamba, moe, sparse
+from simulation import attention, delta_rule, mamba, moe, residual, sparse
 
 FAKES = Path(os.environ.get("KILN_BUILD_DIR", Path(__file__).parents[3] / "build")) / "fake_driver"
 # What a child process needs to find the same fake GPUs and compiler.
@@ -29,6 +29,10 @@ CONTRACTS = {
     "repack": moe.repack,
     "mamba": mamba.mamba,
     "short_conv": mamba.short_conv,
+    "attn_res": residual.attn_res,
+    "attn_res_summary": residual.attn_res_summary,
+    "mhc": residual.mhc,
+    "hyper_connection": residual.hyper_connection,
 }
 _EXCHANGE_NAME = b"dlpack_exchange_api"
 
