@@ -51,8 +51,8 @@ typedef struct kiln_mhc_args {
   const DLTensor* scale;
   const DLTensor* bias;
   const DLTensor* norm_weight; /* [hidden]; NULL: `out` is not normalised */
-  const DLTensor*
-      out; /* [tokens, hidden]; without `weight`, optional in one pass and NULL in two */
+  /* [tokens, hidden]. Without `weight`, it is optional in one pass and NULL in two. */
+  const DLTensor* out;
   /* Optional, together, with "fp8_scales": `out` as E4M3 [tokens, hidden], and its float32 scales
    * [tokens, hidden / 128], with any strides. */
   const DLTensor* out_fp8;

@@ -166,7 +166,8 @@ std::vector<Json> attn_res_summary_edge_workloads(const Json& descriptor) {
   std::vector<Json> workloads = residual_edge_workloads();
   workloads.insert(workloads.end(),
                    {token_workload("1-block", 5, {{"blocks", 1}, {"queries", 1}}),
-                    token_workload("7-queries", 6, {{"blocks", (most + 1) / 2}, {"queries", 7}})});
+                    token_workload("7-queries", 6, {{"blocks", (most + 1) / 2}, {"queries", 7}}),
+                    token_workload("50-queries", 37, {{"queries", 50}})});
   return workloads;
 }
 

@@ -21,6 +21,11 @@ struct MergeParams {
   float eps;
 };
 
+// The tile of summary_mma.cu, which has a thread for each logit and each block's squares.
+constexpr int kTileBlocks = 8;
+constexpr int kTileQueries = 24;
+constexpr int kTileSums = (kTileQueries + 1) * kTileBlocks;
+
 struct SummaryParams {
   ElementRows blocks;
   Rows<float> queries;  // a query in the place of each token
@@ -28,6 +33,8 @@ struct SummaryParams {
   Rows<float> lse;
   int block_count;
   int query_count;
+  int tokens;
+  int cluster_tokens;  // that one cluster of summary_mma.cu takes
   float eps;
 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "attn_res/params.h"
-#include "residual/arithmetic.cuh"
+#include "attn_res/softmax.cuh"
 #include "residual/team.cuh"
 
 using kiln::attn_res::SummaryParams;
@@ -89,27 +89,6 @@ struct Blocks {
   }
 };
 
-struct Softmax {
-  float share;
-  float lse;
-
-  KILN_DEVICE explicit Softmax(float logit) {
-    float largest = logit;
-#pragma unroll
-    for (int distance = 1; distance < kSlots; distance *= 2) {
-      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-    }
-    const float term = fast_exp2((logit - largest) * kLog2E);
-    float total = term;
-#pragma unroll
-    for (int distance = 1; distance < kSlots; distance *= 2) {
-      total += __shfl_xor_sync(kAllLanes, total, distance);
-    }
-    share = term * fast_reciprocal(total);
-    lse = largest + __logf(total);
-  }
-};
-
 KILN_DEVICE void summarize(const SummaryParams& params) {
   RowTeam team;
   join_kernel_chain();
@@ -121,7 +100,7 @@ KILN_DEVICE void summarize(const SummaryParams& params) {
 #pragma unroll 1
   for (int first = 0; first < params.query_count; first += kQueriesTogether) {
     const float logit = factor * blocks.dots(team, params, first);
-    const Softmax softmax(slot < params.block_count ? logit : minus_infinity());
+    const Softmax<kSlots> softmax(slot < params.block_count ? logit : minus_infinity());
     const int query = first + lane_index() / kSlots;
     if (RowTeam::member() < kLogits && slot == 0 && query < params.query_count) {
       *params.lse.at(token, query) = softmax.lse;

@@ -1,24 +1,11 @@
 // Between the projections: adds up the splits in a fixed order, divides each stream's sums by its
 // RMS, and applies SiLU, or for the inject gates a sigmoid. Neighbouring lanes take four outputs of
 // one token: a lane for each stream, kSplitLanes times over.
-#include "common/threads.cuh"
-#include "hyper_connection/params.h"
-#include "residual/arithmetic.cuh"
-
-using namespace kiln::hyper_connection;
+#include "hyper_connection/gate.cuh"
 
 constexpr int kOutputs = kRank + kExtraOutputs;
 constexpr int kQuads = kRank / 4 + 1;
 constexpr int kLanes = kStreams * kSplitLanes;
-
-template <int kFrom, int kTo>
-KILN_DEVICE float sum_lanes(float value) {
-#pragma unroll
-  for (int distance = kFrom; distance < kTo; distance *= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
-}
 
 // Each 16 pairs are transposed as 4 x 4, which makes a lane's A registers of two steps one chunk.
 KILN_DEVICE int place_of_pair(int pair) { return pair / 16 * 16 + pair % 4 * 4 + pair % 16 / 4; }
@@ -55,17 +42,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const float factor = inverse_rms<kHidden>(sum_lanes<kStreams, kLanes>(squares), params.norm_eps);
   const auto mean = [&](float sum) { return sum_lanes<1, kLanes>(sum * factor) / kStreams; };
   const float4 x = {mean(sums.x), mean(sums.y), mean(sums.z), mean(sums.w)};
-  const float4 gate = {sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)};
 
   if (!exists) return;
   if (quad == 0 && lane < kStreams) params.inverse_rms[token * kStreams + lane] = factor;
   if (lane != 0) return;
   if (quad < kRank / 4) {
     u32* pairs = params.activations + token * (kRank / 2);
-    pairs[place_of_pair(2 * quad)] = pack(x.x * gate.x, x.y * gate.y);
-    pairs[place_of_pair(2 * quad + 1)] = pack(x.z * gate.z, x.w * gate.w);
-  } else if (params.inject_weight.data != nullptr) {
-    *reinterpret_cast<float4*>(params.inject.at(token)) = {2 * gate.x, 2 * gate.y, 2 * gate.z,
-                                                           2 * gate.w};
+    pairs[place_of_pair(2 * quad)] = pack(silu(x.x), silu(x.y));
+    pairs[place_of_pair(2 * quad + 1)] = pack(silu(x.z), silu(x.w));
+  } else {
+    store_inject(params, token, x);
   }
 }

@@ -1,6 +1,7 @@
 // The arguments of the hyper-connection kernels, shared by host and device.
 #pragma once
 
+#include "common/tensor_map.h"
 #include "residual/rows.h"
 
 namespace kiln::hyper_connection {
@@ -14,6 +15,10 @@ constexpr int kStepColumns = 64;  // of the down projection
 // The inject weight follows the down weight as a further MMA tile. In a row of partials its four
 // sums do too, and then comes the stream's sum of squares.
 constexpr int kExtraOutputs = 8;
+
+// What a block of the thin down projection takes.
+constexpr int kThinTokens = 16;
+constexpr int kThinOutputs = 16;
 
 struct Params {
   ElementRows streams;
@@ -34,9 +39,17 @@ struct Params {
   int splits;       // blocks that share a stream in the down projection
   int split_steps;  // that each takes
   int groups;       // blocks that share a token in the up projection
-  int group_steps;
   float norm_offset;
   float norm_eps;
+};
+
+struct TmaParams {
+  TensorMap streams;  // [tokens, streams, hidden]
+  TensorMap y;
+  TensorMap down_weight;
+  TensorMap inject_weight;
+  TensorMap up_weight;
+  Params plain;
 };
 
 }  // namespace kiln::hyper_connection

@@ -1,23 +1,17 @@
 // A warp's 32 columns of the float32 weight, in all four streams, held in registers for good.
-//
-// Each value is split into an element and a remainder, which keeps 16 bits or more. The 24 logits
-// then fill three 16-row A operands exactly: rows 0 to 7 are elements and 8 to 15 their remainders.
-// The B operand has a token in each column. A sum may run in any order, so lane 4g + q takes
-// columns 8q to 8q + 7 for both, and its 16-byte chunk of token g is two steps' B registers.
+// The 24 logits are three tiles, and the rows that they multiply are eight tokens.
 #pragma once
 
-#include "common/mma.cuh"
+#include "common/memory.cuh"
 #include "mhc/params.h"
-#include "residual/arithmetic.cuh"
-#include "residual/team.cuh"
+#include "residual/split_product.cuh"
 
 using namespace kiln::mhc;
 
 constexpr int kLogitTiles = kLogits / 8;
-constexpr float kRemainderScale = 2048;  // lifts fp16 remainders out of the subnormals
 
 struct Projection {
-  u32 operands[kStreams][kLogitTiles][8];
+  SplitWeights operands[kStreams][kLogitTiles];
 
   KILN_DEVICE Projection(const Params& params, int column) {
 #pragma unroll
@@ -27,15 +21,7 @@ struct Projection {
         const int logit = 8 * tile + lane_index() / 4;
         const Chunk weights = load_floats_if(logit < params.weight_rows && column < kHidden,
                                              params.weight.at(logit) + stream * kHidden + column);
-#pragma unroll
-        for (int pair = 0; pair < 4; ++pair) {
-          const float low = weights.values[2 * pair], high = weights.values[2 * pair + 1];
-          const u32 elements = pack(low, high);
-          const float2 rounded = unpack(elements);
-          operands[stream][tile][2 * pair] = elements;
-          operands[stream][tile][2 * pair + 1] =
-              pack((low - rounded.x) * kRemainderScale, (high - rounded.y) * kRemainderScale);
-        }
+        operands[stream][tile] = SplitWeights(weights);
       }
     }
   }
@@ -43,17 +29,13 @@ struct Projection {
 
 // A warp's sums for the tokens of one step.
 struct StepSums {
-  float logits[kLogitTiles][4] = {};
+  SplitSums logits[kLogitTiles];
   float squares = 0;
 
   KILN_DEVICE void add(const Projection& projection, int stream, uint4 bits) {
-    const u32 b[] = {bits.x, bits.y, bits.z, bits.w};
 #pragma unroll
-    for (int step = 0; step < 2; ++step) {
-#pragma unroll
-      for (int tile = 0; tile < kLogitTiles; ++tile) {
-        mma(logits[tile], projection.operands[stream][tile] + 4 * step, b + 2 * step);
-      }
+    for (int tile = 0; tile < kLogitTiles; ++tile) {
+      logits[tile].add(projection.operands[stream][tile], bits);
     }
     add_dot(squares, unpack_chunk(bits), unpack_chunk(bits));
   }
@@ -63,13 +45,8 @@ struct StepSums {
 #pragma unroll
     for (int tile = 0; tile < kLogitTiles; ++tile) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        partials[2 * q + i][8 * tile + g] =
-            fmaf(logits[tile][2 + i], 1 / kRemainderScale, logits[tile][i]);
-      }
+      for (int i = 0; i < 2; ++i) partials[2 * q + i][8 * tile + g] = logits[tile].total(i);
     }
-    squares += __shfl_xor_sync(kAllLanes, squares, 1);
-    squares += __shfl_xor_sync(kAllLanes, squares, 2);
-    partials[g][kLogits + q] = squares;
+    partials[g][kLogits + q] = sum_lanes<1, 4>(squares);
   }
 };

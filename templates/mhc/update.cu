@@ -76,8 +76,13 @@ KILN_DEVICE void store_rows(const Params& params, const uint4 (&rows)[kStreams +
                             int column, bool exists) {
 #pragma unroll
   for (int stream = 0; stream < kStreams; ++stream) {
-    store_chunk_if(exists && params.y.data != nullptr, params.streams.at(token, stream) + column,
-                   rows[stream]);
+    const bool wanted = exists && params.y.data != nullptr;
+    Element* target = params.streams.at(token, stream) + column;
+    if constexpr (kEvictStores) {
+      store_passing_chunk_if(wanted, target, rows[stream]);
+    } else {
+      store_chunk_if(wanted, target, rows[stream]);
+    }
   }
   if constexpr (kSinglePass) {
     store_chunk_if(exists && params.out.data != nullptr, params.out.at(token) + column,

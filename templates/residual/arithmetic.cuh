@@ -2,6 +2,10 @@
 #pragma once
 
 #include "common/chunk.cuh"
+#include "common/threads.cuh"
+
+// What four lanes hold of one row of an mma operand, a chunk each.
+constexpr int kPieceColumns = 4 * kChunkElements;
 
 // Zeros unless `wanted`. For data that is read once, and should not push weights out of L1.
 KILN_DEVICE uint4 stream_chunk_if(bool wanted, const void* source) {
@@ -16,6 +20,18 @@ KILN_DEVICE uint4 stream_chunk_if(bool wanted, const void* source) {
       : "r"(int{wanted}), "l"(source)
       : "memory");
   return bits;
+}
+
+// For data that should leave L2 before what the next kernel reads.
+KILN_DEVICE void store_passing_chunk_if(bool wanted, void* target, uint4 bits) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %0, 0;\n"
+      "@wanted st.global.cs.v4.b32 [%1], {%2, %3, %4, %5};\n"
+      "}" ::"r"(int{wanted}),
+      "l"(target), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+      : "memory");
 }
 
 KILN_DEVICE uint4 load_chunk_if(bool wanted, const Element* source) {
@@ -49,6 +65,16 @@ KILN_DEVICE Chunk scaled(float factor, Chunk chunk) {
 #pragma unroll
   for (float& value : chunk.values) value *= factor;
   return chunk;
+}
+
+// Adds up the lanes whose indices differ only in the bits from kFrom to below kTo.
+template <int kFrom, int kTo = 32>
+KILN_DEVICE float sum_lanes(float value) {
+#pragma unroll
+  for (int distance = kFrom; distance < kTo; distance *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
 }
 
 // Hides that the bits are those unpacked earlier, whose floats would take twice the registers.

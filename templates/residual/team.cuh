@@ -1,25 +1,15 @@
 // The threads that share one token's rows: a block, or for few tokens a cluster of blocks.
 #pragma once
 
-#include "common/chunk.cuh"
 #include "common/pipeline.cuh"
-
-// Adds up the lanes whose indices agree modulo kPeriod.
-template <int kPeriod>
-KILN_DEVICE float sum_alike_lanes(float value) {
-#pragma unroll
-  for (int distance = kPeriod; distance < 32; distance *= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
-}
+#include "residual/arithmetic.cuh"
 
 // Lane l gets the warp's sum of value l % kCount. Each step halves the values that a lane holds, so
 // this takes about one shuffle a value rather than five.
 template <int kCount, int kHalf = kCount / 2>
 KILN_DEVICE float warp_sums(float (&values)[kCount]) {
   if constexpr (kHalf == 0) {
-    return sum_alike_lanes<kCount>(values[0]);
+    return sum_lanes<kCount>(values[0]);
   } else {
     const bool upper = (lane_index() & kHalf) != 0;
 #pragma unroll
@@ -36,6 +26,20 @@ KILN_DEVICE float from_lane(float value, int lane) { return __shfl_sync(kAllLane
 
 __device__ constexpr int power_of_two_from(int value) {
   return value <= 1 ? 1 : 2 * power_of_two_from(ceil_div(value, 2));
+}
+
+// To the same address in the block of this rank, whose barrier counts the bytes.
+// A cluster's barrier would also wait for the thread's stores to global memory.
+KILN_DEVICE void send_to_block(int rank, u32 address, float value, Barrier filled) {
+  asm volatile(
+      "{\n"
+      ".reg .b32 target, barrier;\n"
+      "mapa.shared::cluster.u32 target, %0, %3;\n"
+      "mapa.shared::cluster.u32 barrier, %2, %3;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [target], %1, [barrier];\n"
+      "}" ::"r"(address),
+      "f"(value), "r"(filled.address), "r"(rank)
+      : "memory");
 }
 
 // Every thread of the team constructs one, and makes the same calls.
@@ -79,7 +83,7 @@ class Team {
       const Barrier filled = barrier(round_ % 2);
       if (threadIdx.x == 0) filled.arrive_expecting(kWarps * kCount * sizeof(float));
       for (int rank = lane_index() / kCount; rank < kBlocks; rank += 32 / kCount) {
-        send(rank, shared_address(own), of_warp, filled);
+        send_to_block(rank, shared_address(own), of_warp, filled);
       }
       filled.wait(round_ / 2 % 2);
     }
@@ -89,7 +93,7 @@ class Team {
     for (int first = 0; first < kWarps * kCount; first += 32) {
       if (first + lane_index() < kWarps * kCount) total += of_warps[first + lane_index()];
     }
-    return sum_alike_lanes<kCount>(total);
+    return sum_lanes<kCount>(total);
   }
 
   KILN_DEVICE float sum(float value) {
@@ -110,19 +114,6 @@ class Team {
 
   static KILN_DEVICE Barrier barrier(int index) {
     return {shared_address(&scratch().barriers[index])};
-  }
-
-  // A cluster's barrier would also wait for the thread's stores to global memory.
-  static KILN_DEVICE void send(int rank, u32 address, float value, Barrier filled) {
-    asm volatile(
-        "{\n"
-        ".reg .b32 target, barrier;\n"
-        "mapa.shared::cluster.u32 target, %0, %3;\n"
-        "mapa.shared::cluster.u32 barrier, %2, %3;\n"
-        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [target], %1, [barrier];\n"
-        "}" ::"r"(address),
-        "f"(value), "r"(filled.address), "r"(rank)
-        : "memory");
   }
 
   u32 round_ = 0;

@@ -51,6 +51,19 @@ def attn_res_case(row: Row) -> Case:
     return Case(formula)
 
 
+def attn_res_summary_case(row: Row) -> Case:
+    tokens, hidden, dtype = row["tokens"], row["hidden"], dtype_of(row)
+    options = row.get("options", {})
+    blocks = normal(tokens, options.get("blocks", row.get("max_blocks", 8)), hidden, dtype=dtype)
+    queries = normal(options.get("queries", 24), hidden, std=hidden**-0.5)
+
+    def formula() -> Results:
+        logits = (rms(blocks.float()) @ queries.T).mT
+        return logits.softmax(-1).to(dtype) @ blocks, logits.logsumexp(-1)
+
+    return Case(formula)
+
+
 def sinkhorn(logits: Tensor, rounds: int) -> Tensor:
     matrix = logits.softmax(-1) + EPS
     for axis in [-2] + [-1, -2] * (rounds - 1):
@@ -139,12 +152,15 @@ def hyper_connection_case(row: Row) -> Case:
     return Case(formula, transformers)
 
 
-CASES = {"attn_res": attn_res_case, "mhc": mhc_case, "hyper_connection": hyper_connection_case}
+CASES = {
+    "attn_res": attn_res_case,
+    "attn_res_summary": attn_res_summary_case,
+    "mhc": mhc_case,
+    "hyper_connection": hyper_connection_case,
+}
 
 
 def residual_settings(row: Row) -> Iterator[Setting]:
-    if row["op"] not in CASES:
-        return
     case = CASES[row["op"]](row)
     expected = case.formula()
 

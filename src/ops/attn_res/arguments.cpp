@@ -7,9 +7,11 @@ namespace {
 
 constexpr std::int64_t kMaxRows = 1024;  // of a token: blocks or queries
 
-void check_count(const char* name, std::int64_t count, std::int64_t least, std::int64_t most) {
+void check_count(const char* name, std::int64_t count, std::int64_t least, std::int64_t most,
+                 const char* source_of_most = "") {
   if (count >= least && count <= most) return;
-  fail(KILN_INVALID_ARGUMENT, "{0} holds {1} {0}; pass {2} to {3}", name, count, least, most);
+  fail(KILN_INVALID_ARGUMENT, "{0} holds {1} {0}; pass {2} to {3}{4}", name, count, least, most,
+       source_of_most);
 }
 
 }  // namespace
@@ -43,7 +45,8 @@ Limits validate_arguments(const SummaryDescriptor& descriptor,
                           const kiln_attn_res_summary_args& args, int device) {
   const residual::RowChecker check(descriptor, args.blocks, device);
   check.token_rows(args.blocks, "blocks", {"blocks"}, Access::kRead);
-  check_count("blocks", args.blocks->shape[1], 1, descriptor.max_blocks);
+  check_count("blocks", args.blocks->shape[1], 1, descriptor.max_blocks,
+              ", the descriptor's \"max_blocks\"");
   check_tensor(args.queries, device,
                {"queries", {kFloat32}, {{"queries"}, check.hidden()}, Layout::kVectorRows});
   const Axis queries{"queries", args.queries->shape[0]};

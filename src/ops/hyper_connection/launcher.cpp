@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "driver/tensor_map.h"
 #include "hyper_connection/params.h"
 #include "ops/resources.h"
 
@@ -45,8 +46,8 @@ class MixLauncher final : public Launcher {
         target_(std::move(target)),
         combine_(loaded[0]),
         down_(loaded[1]),
-        activate_(loaded[2]),
-        up_(loaded[3]) {}
+        up_(loaded[2]),
+        activate_(loaded.back()) {}
 
   void launch(const void* untyped, CUdeviceptr workspace, const Stream& stream) const override {
     const auto& args = *static_cast<const kiln_hyper_connection_args*>(untyped);
@@ -68,35 +69,71 @@ class MixLauncher final : public Launcher {
                              stream);
     }
     carve(workspace, descriptor_, tokens, target_, params);
-    const int token_tiles = ceil_div(params.tokens, tiles_.tokens());
-    divide_columns(token_tiles, params);
-    down_.launch(token_tiles * kStreams * params.splits, &params, stream);
-    const std::int64_t quads = tokens * (descriptor_.rank / 4 + 1);
-    activate_.launch(blocks_for(quads * kStreams * tiles_.split_lanes, activate_), &params, stream);
-    up_.launch(token_tiles * params.groups, &params, stream);
+    if (tiles_.schedule == kThin) return mix_thin(params, stream);
+    divide_columns(params);
+    if (tiles_.schedule == kMma) return mix(params, &params, stream);
+    const TmaParams with_maps = add_maps(params);
+    mix(params, &with_maps, stream);
   }
 
  private:
-  void divide_columns(int token_tiles, Params& params) const {
+  [[nodiscard]] int token_tiles(const Params& params) const {
+    return ceil_div(params.tokens, tiles_.tokens());
+  }
+
+  void mix_thin(const Params& params, const Stream& stream) const {
+    const int output_tiles = descriptor_.rank / kThinOutputs + 1;
+    down_.launch(token_tiles(params) * output_tiles * kStreams, &params, stream);
+    const unsigned tile_blocks = ceil_div(descriptor_.hidden, 4 * tiles_.up_warps);
+    up_.launch(token_tiles(params) * tile_blocks, &params, stream);
+  }
+
+  // `argument` is what both projections take.
+  void mix(const Params& params, const void* argument, const Stream& stream) const {
+    down_.launch(token_tiles(params) * kStreams * params.splits, argument, stream);
+    const std::int64_t quads = std::int64_t{params.tokens} * (descriptor_.rank / 4 + 1);
+    activate_.launch(blocks_for(quads * kStreams * tiles_.split_lanes, activate_), &params, stream);
+    up_.launch(token_tiles(params) * params.groups, argument, stream);
+  }
+
+  void divide_columns(Params& params) const {
     const int down_steps = descriptor_.hidden / kStepColumns;
-    params.split_steps = steps_per_block(down_steps, token_tiles * kStreams,
-                                         target_.sm_count * tiles_.down_blocks_per_sm);
+    params.split_steps =
+        steps_per_block(down_steps, token_tiles(params) * kStreams, target_.sm_count);
     params.splits = ceil_div(down_steps, params.split_steps);
 
     // In quarters at least, as the down projection is, or a last wave could leave half the SMs
     // idle.
-    const int up_steps = descriptor_.hidden / tiles_.up_columns;
-    params.group_steps =
-        std::min(steps_per_block(up_steps, token_tiles,
-                                 target_.sm_count * kWarpgroupsPerSm / tiles_.warpgroups),
-                 ceil_div(up_steps, 4));
-    params.groups = ceil_div(up_steps, params.group_steps);
+    const bool portable = tiles_.schedule == kMma;
+    const int up_steps = descriptor_.hidden / (portable ? tiles_.up_columns : kStepColumns);
+    const int slots = target_.sm_count * (portable ? kWarpgroupsPerSm : 1);
+    params.groups = ceil_div(
+        up_steps,
+        std::min(steps_per_block(up_steps, token_tiles(params), slots), ceil_div(up_steps, 4)));
+  }
+
+  [[nodiscard]] TmaParams add_maps(const Params& params) const {
+    const int hidden = descriptor_.hidden;
+    const int flat = kStreams * hidden;
+    const auto matrix = [](const ElementRows& rows, int count, int length, int box) {
+      if (rows.data == nullptr) return TensorMap{};
+      return encode_tensor_map(rows.data, length, {{count, rows.token_stride, box}});
+    };
+    return {.streams =
+                encode_tensor_map(params.streams.data, hidden,
+                                  {{kStreams, params.streams.row_stride, 1},
+                                   {params.tokens, params.streams.token_stride, tiles_.tokens()}}),
+            .y = matrix(params.y, params.tokens, hidden, tiles_.tokens()),
+            .down_weight = matrix(params.down_weight, descriptor_.rank, flat, descriptor_.rank / 2),
+            .inject_weight = matrix(params.inject_weight, kStreams, flat, kExtraOutputs),
+            .up_weight = matrix(params.up_weight, flat, descriptor_.rank, kStepColumns),
+            .plain = params};
   }
 
   Descriptor descriptor_;
   Tiles tiles_;
   Target target_;
-  Kernel combine_, down_, activate_, up_;
+  Kernel combine_, down_, up_, activate_;
 };
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 namespace kiln::hyper_connection {
 
-// `loaded` holds the kernels combine, down, activate and up.
+// `loaded` holds the kernels combine, down, up and, unless the schedule is thin, activate.
 std::unique_ptr<Launcher> make_launcher(const Descriptor& descriptor, const Tiles& tiles,
                                         std::span<const Kernel> loaded, const Target& target);
 

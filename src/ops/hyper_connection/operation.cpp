@@ -1,4 +1,5 @@
 #include <string>
+#include <utility>
 
 #include "hyper_connection/params.h"
 #include "ops/families.h"
@@ -22,30 +23,15 @@ class HyperConnection final
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
     const Tiles tiles = legal_tiles(parsed(), config, target);
-    const int rank = parsed().rank;
-    const int threads = tiles.warpgroups * kWarpgroupThreads;
-    const Constant tokens{"kTileTokens", tiles.tokens()};
-    const Constant wgmma{"kWgmma", tiles.wgmma == 1};
-    KernelSpec down = spec("down", tiles.wgmma == 1 ? threads : 2 * threads,
-                           {wgmma,
-                            tokens,
-                            {"kStages", tiles.down_stages},
-                            {"kHandOver", tiles.hand_over},
-                            {"kPrefetchSteps", tiles.prefetch_steps}});
+    std::vector<KernelSpec> specs = {spec("combine", 32 * tiles.combine_warps, {})};
+    auto [down, up] = projections(tiles);
     down.shared_bytes = down_shared_bytes(parsed(), tiles);
-    KernelSpec up = spec("up", threads,
-                         {wgmma,
-                          tokens,
-                          {"kStages", tiles.up_stages},
-                          {"kPrefetchLines", tiles.prefetch_steps},
-                          {"kColumns", tiles.up_columns}});
     up.shared_bytes = up_shared_bytes(parsed(), tiles);
-    if (tiles.wgmma == 1) {
-      down.wgmma_shapes = {{.n = rank / 2}, {.n = rank / 2 + kExtraOutputs}};
-      up.wgmma_shapes = {{.n = kStreams * tiles.up_columns, .a_in_registers = true}};
+    specs.insert(specs.end(), {down, up});
+    if (tiles.schedule != kThin) {
+      specs.push_back(spec("activate", kActivateThreads, {{"kSplitLanes", tiles.split_lanes}}));
     }
-    return {spec("combine", 32 * tiles.combine_warps, {}), down,
-            spec("activate", kActivateThreads, {{"kSplitLanes", tiles.split_lanes}}), up};
+    return specs;
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
@@ -68,6 +54,39 @@ class HyperConnection final
             .element = parsed().dtype,
             .threads = threads,
             .constants = std::move(constants)};
+  }
+
+  // Down, and up.
+  [[nodiscard]] std::pair<KernelSpec, KernelSpec> projections(const Tiles& tiles) const {
+    if (tiles.schedule == kThin) {
+      return {spec("down_thin", 32 * tiles.down_warps,
+                   {{"kMostPieces", tiles.down_warps > 12  ? 5
+                                    : tiles.down_warps > 8 ? 7
+                                                           : 10},
+                    {"kHandOver", tiles.hand_over},
+                    {"kPrefetch", tiles.prefetch == 1}}),
+              spec("up_thin", 32 * tiles.up_warps, {})};
+    }
+    const Constant tokens{"kTileTokens", tiles.tokens()};
+    if (tiles.schedule == kMma) {
+      return {spec("down_mma", 2 * kWarpgroupThreads, {tokens}),
+              spec("up_mma", kWarpgroupThreads, {tokens, {"kColumns", tiles.up_columns}})};
+    }
+    const auto ringed = [&](const char* name, int weight_stages, int token_stages, int evict,
+                            std::initializer_list<int> widths) {
+      KernelSpec kernel = spec(name, (tiles.warpgroups + 1) * kWarpgroupThreads,
+                               {tokens,
+                                {"kWeightStages", weight_stages},
+                                {"kTokenStages", token_stages},
+                                {"kEvictEarly", evict != 0}});
+      for (const int n : widths) kernel.wgmma_shapes.push_back({.n = n, .a_in_registers = true});
+      return kernel;
+    };
+    const int half_rank = parsed().rank / 2;
+    return {ringed("down_wgmma", tiles.down_weight_stages, tiles.down_token_stages,
+                   tiles.evict_early & 1, {half_rank, half_rank + kExtraOutputs}),
+            ringed("up_wgmma", tiles.up_weight_stages, tiles.up_token_stages, tiles.evict_early & 2,
+                   {2 * kStepColumns})};
   }
 
   [[nodiscard]] std::vector<Config> guesses(residual::TokenBucket bucket,

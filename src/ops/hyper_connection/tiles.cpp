@@ -10,26 +10,30 @@
 namespace kiln::hyper_connection {
 namespace {
 
-constexpr std::array<TileField<Tiles>, 10> kTileFields = {{
-    {"wgmma", &Tiles::wgmma, 0, 1},
-    {"warpgroups", &Tiles::warpgroups, 1, kWarpgroupsPerSm},
-    {"down_blocks_per_sm", &Tiles::down_blocks_per_sm, 1, kWarpgroupsPerSm},
-    {"down_stages", &Tiles::down_stages, 2, 4},
-    {"prefetch_steps", &Tiles::prefetch_steps, 0, 8},
-    {"hand_over", &Tiles::hand_over, 0, 2},
+constexpr int kPanelRowBytes = kStepColumns * kElementBytes;
+constexpr int kStageBarrierBytes = 16;
+
+// The up projection's ring must hold one warpgroup's whole turn, which is five panels at most.
+constexpr std::array<TileField<Tiles>, 14> kTileFields = {{
+    {"schedule", &Tiles::schedule, kMma, kThin},
+    {"combine_warps", &Tiles::combine_warps, 1, 16},
     {"split_lanes", &Tiles::split_lanes, 1, 8},
     {"up_columns", &Tiles::up_columns, 16, 32},
-    {"up_stages", &Tiles::up_stages, 2, 5},
-    {"combine_warps", &Tiles::combine_warps, 1, 16},
+    {"warpgroups", &Tiles::warpgroups, 1, kWarpgroupsPerSm},
+    {"down_weight_stages", &Tiles::down_weight_stages, 2, 4},
+    {"down_token_stages", &Tiles::down_token_stages, 2, 8},
+    {"up_weight_stages", &Tiles::up_weight_stages, 5, 12},
+    {"up_token_stages", &Tiles::up_token_stages, 2, 4},
+    {"evict_early", &Tiles::evict_early, 0, 3},
+    {"down_warps", &Tiles::down_warps, 8, 16},
+    {"up_warps", &Tiles::up_warps, 4, 16},
+    {"hand_over", &Tiles::hand_over, 0, 1},
+    {"prefetch", &Tiles::prefetch, 0, 1},
 }};
 
 // Null if the tiles are legal.
 const char* flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
-  if (tiles.wgmma == 1 && target.arch != "sm_90a") return "wgmma needs sm_90a";
-  if (tiles.wgmma == 0 && tiles.warpgroups > 1) return "without wgmma, warpgroups must be 1";
-  if (tiles.warpgroups * tiles.down_blocks_per_sm > kWarpgroupsPerSm) {
-    return "warpgroups * down_blocks_per_sm must be at most 2";
-  }
+  if (tiles.schedule == kWgmma && target.arch != "sm_90a") return "wgmma needs sm_90a";
   if (!std::has_single_bit(static_cast<unsigned>(tiles.split_lanes)) ||
       tiles.up_columns % 16 != 0) {
     return "split_lanes and up_columns must be powers of two";
@@ -41,15 +45,33 @@ const char* flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Targ
   return nullptr;
 }
 
+// As templates/hyper_connection/rings.cuh lays them out.
+int ring_bytes(const Tiles& tiles, int weight_stages, int weight_rows, int token_stages) {
+  return (weight_stages * weight_rows + token_stages * 2 * tiles.tokens()) * kPanelRowBytes +
+         (weight_stages + token_stages) * kStageBarrierBytes;
+}
+
 }  // namespace
 
+int Tiles::tokens() const {
+  if (schedule == kThin) return kThinTokens;
+  return (schedule == kWgmma ? warpgroups : 1) * kWarpgroupTokens;
+}
+
 int down_shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
-  const int rows = tiles.down_stages * (descriptor.rank + kExtraOutputs) + 2 * tiles.tokens();
-  return rows * kStepColumns * kElementBytes;
+  const int outputs = descriptor.rank + kExtraOutputs;
+  if (tiles.schedule == kWgmma) {
+    return ring_bytes(tiles, tiles.down_weight_stages, outputs, tiles.down_token_stages);
+  }
+  return tiles.schedule == kMma ? 2 * (outputs + tiles.tokens()) * kPanelRowBytes : 0;
 }
 
 int up_shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
-  return tiles.up_stages * kStreams * tiles.up_columns * descriptor.rank * kElementBytes;
+  if (tiles.schedule == kWgmma) {
+    return ring_bytes(tiles, tiles.up_weight_stages, 2 * kStepColumns, tiles.up_token_stages);
+  }
+  return tiles.schedule == kMma ? 2 * kStreams * tiles.up_columns * descriptor.rank * kElementBytes
+                                : 0;
 }
 
 Config to_config(const Tiles& tiles) {
@@ -71,25 +93,23 @@ std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBuck
                                const Target& target) {
   const bool many = bucket == residual::kManyTokens;
   // This one fits every target.
-  const Tiles narrow{.wgmma = target.arch == "sm_90a" ? 1 : 0,
-                     .warpgroups = 1,
-                     .down_blocks_per_sm = many ? 2 : 1,
-                     .down_stages = 2,
-                     .prefetch_steps = many ? 2 : 1,
-                     .split_lanes = many ? 1 : (bucket == residual::kTokens16 ? 8 : 4),
-                     .up_columns = 16,
-                     .up_stages = 2,
-                     .combine_warps = many ? 8 : 2};
-  Tiles deep = narrow;
-  deep.down_stages = 3;
-  if (many) {
-    deep.warpgroups = 2;
-    deep.down_blocks_per_sm = 1;
-    deep.up_columns = 32;
-  }
-  Tiles portable = narrow;
-  portable.wgmma = 0;
-  std::vector<Tiles> guesses = {deep, narrow, portable};
+  const Tiles portable{.schedule = kMma,
+                       .combine_warps = many ? 8 : 2,
+                       .split_lanes = many ? 1 : 4,
+                       .up_columns = 16,
+                       .warpgroups = many ? 2 : 1,
+                       .down_weight_stages = 3,
+                       .down_token_stages = 3,
+                       .up_weight_stages = 8,
+                       .up_token_stages = 3,
+                       .down_warps = 16,
+                       .up_warps = 8};
+  Tiles hopper = portable;
+  hopper.schedule = kWgmma;
+  Tiles thin = portable;
+  thin.schedule = kThin;
+  if (bucket == residual::kTokens16) return {thin};
+  std::vector<Tiles> guesses = {hopper, portable};
   std::erase_if(guesses,
                 [&](const Tiles& tiles) { return flaw_of(descriptor, tiles, target) != nullptr; });
   return guesses;

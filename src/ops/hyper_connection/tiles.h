@@ -11,19 +11,31 @@ constexpr int kWarpgroupTokens = 64;
 // An SM takes two warpgroups at most, in one block or two, since each needs half of its registers.
 constexpr int kWarpgroupsPerSm = 2;
 
-struct Tiles {
-  int wgmma = 0;  // 0: mma.sync
-  int warpgroups = 0;
-  int down_blocks_per_sm = 0;  // how finely few tokens' streams are split
-  int down_stages = 0;
-  int prefetch_steps = 0;  // of the streams, into L2; 0: none
-  int hand_over = 0;
-  int split_lanes = 0;  // that add up one stream's splits
-  int up_columns = 0;   // of each stream, in one step
-  int up_stages = 0;
-  int combine_warps = 0;
+// Of Mix: the suffix of its projections' templates.
+enum Schedule : std::uint8_t { kMma, kWgmma, kThin };
 
-  [[nodiscard]] int tokens() const { return warpgroups * kWarpgroupTokens; }
+struct Tiles {
+  int schedule = 0;
+  int combine_warps = 0;
+  // kMma and kWgmma.
+  int split_lanes = 0;  // that add up one stream's splits
+  // kMma.
+  int up_columns = 0;  // of each stream, in one step
+  // kWgmma.
+  int warpgroups = 0;
+  int down_weight_stages = 0;
+  int down_token_stages = 0;
+  int up_weight_stages = 0;
+  int up_token_stages = 0;
+  int evict_early = 0;
+  // kThin.
+  int down_warps = 0;
+  int up_warps = 0;
+  int hand_over = 0;
+  int prefetch = 0;
+
+  // Of one block.
+  [[nodiscard]] int tokens() const;
 };
 
 int down_shared_bytes(const Descriptor& descriptor, const Tiles& tiles);

@@ -57,6 +57,9 @@ Limits validate_arguments(const Descriptor& descriptor, const kiln_mhc_args& arg
   check.token_rows(args.streams, "streams", streams, updates ? Access::kWrite : Access::kRead);
   if (updates) check.token_rows(args.y, "y", Access::kRead);
 
+  if (!descriptor.single_pass) {
+    check_absent(args.pre, "pre", "the descriptor lacks \"single_pass\"");
+  }
   const std::int64_t weight_rows = check_parameters(descriptor, args, device);
   if (args.out != nullptr || weight_rows > 0) {
     check.token_rows(args.out, "out", Access::kWrite);
@@ -76,8 +79,6 @@ Limits validate_arguments(const Descriptor& descriptor, const kiln_mhc_args& arg
     check_tensor(gates, device,
                  {name, {kFloat32}, {check.tokens(), streams}, Layout::kVectorRows, access});
   };
-  if (!descriptor.single_pass)
-    check_absent(args.pre, "pre", "the descriptor lacks \"single_pass\"");
   check_gates(args.pre, "pre", descriptor.single_pass && args.out != nullptr);
   const bool carries = updates || weight_rows == kLogits;
   check_gates(args.post, "post", carries);

@@ -16,7 +16,7 @@ constexpr std::array<TileField<Tiles>, 7> kTileFields = {{
     {"slice_warps", &Tiles::slice_warps, kLeastSliceWarps, 12},
     {"stages", &Tiles::stages, 2, 8},
     {"blocks_per_sm", &Tiles::blocks_per_sm, 1, 6},
-    {"evict_early", &Tiles::evict_early, 0, 1},
+    {"evict_early", &Tiles::evict_early, 0, 3},
     {"staged_stores", &Tiles::staged_stores, 0, 1},
     {"lane_chunks", &Tiles::lane_chunks, 1, 8},
     {"token_lanes", &Tiles::token_lanes, 8, 32},

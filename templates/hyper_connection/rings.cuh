@@ -1,0 +1,61 @@
+// The frame of both wgmma kernels. One producer feeds a ring of weights and another a ring of two
+// panels of tokens, so that neither waits for the other's consumers.
+#pragma once
+
+#include "common/tma.cuh"
+#include "hyper_connection/params.h"
+#include "hyper_connection/tile.cuh"
+
+constexpr int kConsumerWarps = kTileTokens / 16;
+static_assert(kThreads == 32 * kConsumerWarps + 128);
+
+template <int kWeightStageBytes>
+struct Rings {
+  static constexpr int kTokenStageBytes = 2 * kTokenPanelBytes;
+  static constexpr u32 kTokensStart = kSharedBase + kWeightStages * kWeightStageBytes;
+  static constexpr u32 kBarriersStart = kTokensStart + kTokenStages * kTokenStageBytes;
+  static_assert(kBarriersStart + 16 * (kWeightStages + kTokenStages) == kSharedBase + kSharedBytes);
+
+  Ring<kWeightStages> weights{kBarriersStart};
+  Ring<kTokenStages> tokens{kBarriersStart + Ring<kWeightStages>::kBarrierBytes};
+
+  KILN_DEVICE Rings() {
+    if (threadIdx.x == 0) {
+      trap_unless_shared_base_holds();
+      weights.init(1, kConsumerWarps);
+      tokens.init(1, kConsumerWarps);
+    }
+    publish_barriers();
+  }
+
+  KILN_DEVICE u32 weight_stage() const { return kSharedBase + weights.stage * kWeightStageBytes; }
+
+  KILN_DEVICE u32 token_panel(int panel) const {
+    return kTokensStart + tokens.stage * kTokenStageBytes + panel * kTokenPanelBytes;
+  }
+
+  // For a warp that has stored into the stage, which TMA fills next.
+  KILN_DEVICE void release_written_tokens() {
+    fence_async_proxy();
+    __syncwarp();
+    tokens.release();
+  }
+};
+
+template <typename LoadWeights, typename LoadTokens, typename Consume>
+KILN_DEVICE void take_roles(LoadWeights load_weights, LoadTokens load_tokens, Consume consume) {
+  constexpr bool kMovesRegisters = kThreads > 256;
+  const int producer = warp_index() - kConsumerWarps;
+  if (producer < 0) {
+    if constexpr (kMovesRegisters) take_registers_up_to<240>();
+    consume();
+  } else {
+    if constexpr (kMovesRegisters) give_registers_down_to<24>();
+    if (producer == 0 && lane_index() == 0) load_weights();
+    if (producer == 1 && lane_index() == 0) load_tokens();
+  }
+}
+
+// A warp moves its 16 rows of a panel in four passes, eight lanes to a row.
+constexpr int kWarpPasses = 4;
+KILN_DEVICE int warp_pass_row(int pass) { return first_warp_row() + 4 * pass + lane_index() / 8; }
