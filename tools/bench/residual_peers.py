@@ -1,7 +1,9 @@
-"""The residual operations under torch.compile, and as transformers' own modules."""
+"""The residual operations under torch.compile, in transformers, and in FLA if that is installed."""
 
+import importlib.util
+import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from peer import Row, Setting, dtype_of, require_close
@@ -18,7 +20,7 @@ Results = tuple[Tensor, ...]
 @dataclass(frozen=True)
 class Case:
     formula: Callable[[], Results]
-    transformers: Callable[[], Results] | None = None
+    libraries: dict[str, Callable[[], Results]] = field(default_factory=dict)
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.float32, std: float = 1) -> Tensor:
@@ -48,7 +50,21 @@ def attn_res_case(row: Row) -> Case:
         mixed = (shares[:, :-1, None] * stored).sum(1) + shares[:, -1:] * own[:, 0]
         return (rms(mixed) * norm_weight).to(dtype), running
 
-    return Case(formula)
+    if summarized or importlib.util.find_spec("fla") is None:
+        return Case(formula)
+
+    # It would otherwise hand the call to other libraries.
+    os.environ["FLA_DISABLE_BACKEND_DISPATCH"] = "1"
+    from fla.ops.attnres import fused_attnres
+
+    apart = [block.contiguous() for block in blocks.unbind(1)]
+    key_weight = torch.ones_like(query)
+
+    def fla() -> Results:
+        running = prefix + y
+        return fused_attnres(query, [*apart, running], key_weight, norm_weight, EPS), running
+
+    return Case(formula, {"FLA": fla})
 
 
 def attn_res_summary_case(row: Row) -> Case:
@@ -104,7 +120,7 @@ def mhc_case(row: Row) -> Case:
         new_post, new_comb, mixed = connection(updated[None])
         return norm(mixed[0]), updated, new_post[0], new_comb[0]
 
-    return Case(formula, transformers)
+    return Case(formula, {"transformers": transformers})
 
 
 def hyper_connection_case(row: Row) -> Case:
@@ -149,7 +165,7 @@ def hyper_connection_case(row: Row) -> Case:
             updated = streams + y[:, None] * narrow_inject[..., None]
         return connection(updated.flatten(1))
 
-    return Case(formula, transformers)
+    return Case(formula, {"transformers": transformers})
 
 
 CASES = {
@@ -173,5 +189,5 @@ def residual_settings(row: Row) -> Iterator[Setting]:
 
     torch.compiler.reset()
     yield setting("torch.compile", torch.compile(case.formula, fullgraph=True, dynamic=False))
-    if case.transformers is not None:
-        yield setting("transformers", case.transformers)
+    for library, function in case.libraries.items():
+        yield setting(library, function)
