@@ -19,14 +19,14 @@ KILN_DEVICE void load_weights(const TmaParams& params, DownRings& rings) {
     rings.weights.wait_until_empty();
     const Barrier full = rings.weights.full();
     full.arrive_expecting((injects ? kOutputs : kRank) * kPanelRowBytes);
-    const auto load = [&](const TensorMap& map, int row, int place) {
-      tma_load(rings.weight_stage() + place * kPanelRowBytes, map, full, kEvictNormal,
-               task.stream * kHidden + task.column(step), row);
-    };
-    load(params.down_weight, 0, 0);
-    load(params.down_weight, kHalfRank, kHalfRank);
-    if (injects) load(params.inject_weight, 0, kRank);
+    const int column = task.stream * kHidden + task.column(step);
+    rings.load_weights(params.down_weight, kHalfRank, column, 0, kHalfRank);
+    if (injects) {
+      tma_load(rings.weight_stage() + kRank * kPanelRowBytes, params.inject_weight, full,
+               kEvictNormal, column, 0, 0);
+    }
   }
+  rings.finish_weights();
 }
 
 KILN_DEVICE void load_tokens(const TmaParams& params, DownRings& rings) {
@@ -44,7 +44,7 @@ KILN_DEVICE void load_tokens(const TmaParams& params, DownRings& rings) {
              task.stream, task.first_token);
     if (combines) {
       tma_load(rings.token_panel(1), params.y, full, kEvictEarly ? kEvictFirst : kEvictNormal,
-               task.column(step), task.first_token);
+               task.column(step), task.first_token, 0);
     }
   }
 }
@@ -101,13 +101,13 @@ KILN_DEVICE void project(const Params& params, DownRings& rings) {
     start_product(sums, a, {rings.weight_stage()});
     wgmma_wait<0>();
     pin<kOutputs / 2>(sums);
-    rings.weights.release();
+    release_weights(rings.weights);
   }
   store_sums<kOutputs>(sums, params, task, 0, kRank + kStreams);
   rows.store_squares(params, task);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks, 1, 1)
     hyper_connection_down_wgmma(const __grid_constant__ TmaParams params) {
   DownRings rings;
   take_roles([&] { load_weights(params, rings); }, [&] { load_tokens(params, rings); },

@@ -32,7 +32,7 @@ struct Params {
   ElementRows inject_weight;
 
   float* partials;        // [tokens, streams, splits, rank + kExtraOutputs]
-  float* inverse_rms;     // [tokens, streams]
+  float* factors;         // [tokens, streams]: the inverse RMS, over kStreams
   unsigned* activations;  // [tokens, rank / 2], pairs in the order of activate.cu
 
   int tokens;

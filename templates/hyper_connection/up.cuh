@@ -18,9 +18,9 @@ struct UpTask {
 
   KILN_DEVICE explicit UpTask(const Params& params)
       : groups(params.groups),
-        last_step(kHidden / kStepWidth - 1 - blockIdx.x % groups),
+        last_step(kHidden / kStepWidth - 1 - cluster_index() % groups),
         steps(last_step / groups + 1),
-        first_token(blockIdx.x / groups * kTileTokens) {}
+        first_token(first_token_of(cluster_index() / groups)) {}
 
   KILN_DEVICE int column(int step) const { return (last_step - step * groups) * kStepWidth; }
   KILN_DEVICE int token(int half) const { return first_token + accumulator_row() + 8 * half; }
@@ -28,7 +28,7 @@ struct UpTask {
 
 struct Activations {
   u32 a[kRank / 4];
-  float factors[2][kStreams];  // the inverse RMS, over the count of streams
+  float factors[2][kStreams];
 
   KILN_DEVICE Activations(const Params& params, int first_token) {
 #pragma unroll
@@ -45,7 +45,7 @@ struct Activations {
       }
 #pragma unroll
       for (int s = 0; s < kStreams; ++s) {
-        factors[half][s] = params.inverse_rms[token * kStreams + s] / kStreams;
+        factors[half][s] = params.factors[token * kStreams + s];
       }
     }
   }

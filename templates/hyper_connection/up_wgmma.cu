@@ -18,15 +18,11 @@ KILN_DEVICE void load_weights(const TmaParams& params, UpRings& rings) {
 #pragma unroll 1
     for (int panel = 0; panel < kPanels; ++panel, rings.weights.advance()) {
       rings.weights.wait_until_empty();
-      const Barrier full = rings.weights.full();
-      full.arrive_expecting(Weights::kPanelBytes);
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        tma_load(rings.weight_stage() + i * Weights::kPanelBytes / 2, params.up_weight, full,
-                 kEvictNormal, panel * kPanelElements, row + i * kHidden);
-      }
+      rings.weights.full().arrive_expecting(Weights::kPanelBytes);
+      rings.load_weights(params.up_weight, kOutputs / 2, panel * kPanelElements, row, kHidden);
     }
   }
+  rings.finish_weights();
 }
 
 KILN_DEVICE void load_tokens(const TmaParams& params, UpRings& rings) {
@@ -85,12 +81,12 @@ KILN_DEVICE void multiply(float* logits, u32* a, UpRings& rings, const Turns& tu
     if (panel == kPanels - 1) turns.pass();
     if (panel > 0) {
       wgmma_wait<1>();
-      oldest.release();
+      release_weights(oldest);
     }
   }
   wgmma_wait<0>();
   pin<kN / 2>(logits);
-  oldest.release();
+  release_weights(oldest);
 }
 
 struct NormWeights {
@@ -169,7 +165,7 @@ KILN_DEVICE void mix(const Params& params, UpRings& rings) {
   turns.end();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks, 1, 1)
     hyper_connection_up_wgmma(const __grid_constant__ TmaParams params) {
   UpRings rings;
   take_roles([&] { load_weights(params, rings); }, [&] { load_tokens(params, rings); },

@@ -23,7 +23,7 @@ std::size_t carve(CUdeviceptr workspace, const Descriptor& descriptor, std::int6
   WorkspaceCarver carver(workspace);
   params.partials = carver.take<float>(std::max(kStreams * tokens, split_rows) *
                                        (descriptor.rank + kExtraOutputs));
-  params.inverse_rms = carver.take<float>(tokens * kStreams);
+  params.factors = carver.take<float>(tokens * kStreams);
   params.activations = carver.take<unsigned>(tokens * descriptor.rank / 2);
   return carver.bytes();
 }
@@ -78,7 +78,7 @@ class MixLauncher final : public Launcher {
 
  private:
   [[nodiscard]] int token_tiles(const Params& params) const {
-    return ceil_div(params.tokens, tiles_.tokens());
+    return round_up(ceil_div(params.tokens, tiles_.tokens()), tiles_.cluster_blocks);
   }
 
   void mix_thin(const Params& params, const Stream& stream) const {
@@ -92,7 +92,7 @@ class MixLauncher final : public Launcher {
   void mix(const Params& params, const void* argument, const Stream& stream) const {
     down_.launch(token_tiles(params) * kStreams * params.splits, argument, stream);
     const std::int64_t quads = std::int64_t{params.tokens} * (descriptor_.rank / 4 + 1);
-    activate_.launch(blocks_for(quads * kStreams * tiles_.split_lanes, activate_), &params, stream);
+    activate_.launch(blocks_for(quads * tiles_.split_lanes, activate_), &params, stream);
     up_.launch(token_tiles(params) * params.groups, argument, stream);
   }
 
@@ -117,7 +117,8 @@ class MixLauncher final : public Launcher {
     const int flat = kStreams * hidden;
     const auto matrix = [](const ElementRows& rows, int count, int length, int box) {
       if (rows.data == nullptr) return TensorMap{};
-      return encode_tensor_map(rows.data, length, {{count, rows.token_stride, box}});
+      return encode_tensor_map(rows.data, length,
+                               {{count, rows.token_stride, box}, {1, length, 1}});
     };
     return {.streams =
                 encode_tensor_map(params.streams.data, hidden,

@@ -11,7 +11,7 @@
 namespace kiln::hyper_connection {
 namespace {
 
-constexpr int kActivateThreads = 128;
+constexpr int kActivateThreads = 256;
 
 class HyperConnection final
     : public residual::TokenOperation<Descriptor, kiln_hyper_connection_args> {
@@ -68,14 +68,16 @@ class HyperConnection final
               spec("up_thin", 32 * tiles.up_warps, {})};
     }
     const Constant tokens{"kTileTokens", tiles.tokens()};
+    const Constant cluster{"kClusterBlocks", tiles.cluster_blocks};
     if (tiles.schedule == kMma) {
-      return {spec("down_mma", 2 * kWarpgroupThreads, {tokens}),
-              spec("up_mma", kWarpgroupThreads, {tokens, {"kColumns", tiles.up_columns}})};
+      return {spec("down_mma", 2 * kWarpgroupThreads, {tokens, cluster}),
+              spec("up_mma", kWarpgroupThreads, {tokens, cluster, {"kColumns", tiles.up_columns}})};
     }
     const auto ringed = [&](const char* name, int weight_stages, int token_stages, int evict,
                             std::initializer_list<int> widths) {
       KernelSpec kernel = spec(name, (tiles.warpgroups + 1) * kWarpgroupThreads,
                                {tokens,
+                                cluster,
                                 {"kWeightStages", weight_stages},
                                 {"kTokenStages", token_stages},
                                 {"kEvictEarly", evict != 0}});
