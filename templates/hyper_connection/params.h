@@ -1,6 +1,7 @@
 // The arguments of the hyper-connection kernels, shared by host and device.
 #pragma once
 
+#include "common/tensor_map.h"
 #include "residual/rows.h"
 
 namespace kiln::hyper_connection {
@@ -15,6 +16,10 @@ constexpr int kStepColumns = 64;  // of the down projection
 // sums do too, and then comes the stream's sum of squares.
 constexpr int kExtraOutputs = 8;
 
+// What a block of the thin down projection takes.
+constexpr int kThinTokens = 16;
+constexpr int kThinOutputs = 16;
+
 struct Params {
   ElementRows streams;
   ElementRows y;
@@ -27,16 +32,24 @@ struct Params {
   ElementRows inject_weight;
 
   float* partials;        // [tokens, streams, splits, rank + kExtraOutputs]
-  float* inverse_rms;     // [tokens, streams]
+  float* factors;         // [tokens, streams]: the inverse RMS, over kStreams
   unsigned* activations;  // [tokens, rank / 2], pairs in the order of activate.cu
 
   int tokens;
   int splits;       // blocks that share a stream in the down projection
   int split_steps;  // that each takes
   int groups;       // blocks that share a token in the up projection
-  int group_steps;
   float norm_offset;
   float norm_eps;
+};
+
+struct TmaParams {
+  TensorMap streams;  // [tokens, streams, hidden]
+  TensorMap y;
+  TensorMap down_weight;
+  TensorMap inject_weight;
+  TensorMap up_weight;
+  Params plain;
 };
 
 }  // namespace kiln::hyper_connection
