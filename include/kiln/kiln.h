@@ -8,6 +8,7 @@
 #include <kiln/attention.h>
 #include <kiln/core.h>
 #include <kiln/delta_rule.h>
+#include <kiln/gemm.h>
 #include <kiln/mamba.h>
 #include <kiln/moe.h>
 #include <kiln/residual.h>

@@ -159,6 +159,11 @@ class Op {
     throw_on_failure(kiln_grouped_gemm_run(get(), &args, workspace, workspace_bytes, stream));
   }
 
+  void run(kiln_gemm_args args, void* workspace, std::size_t workspace_bytes, void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_gemm_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
   void run(kiln_repack_args args, void* workspace, std::size_t workspace_bytes,
            void* stream) const {
     args.size = sizeof args;

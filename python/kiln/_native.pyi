@@ -305,6 +305,21 @@ class Op:
         workspace: Tensor | None = None,
         stream: Stream | int | None = None,
     ) -> None: ...
+    @overload  # gemm
+    def run(
+        self,
+        *,
+        x: Tensor,
+        out: Tensor,
+        weight: Tensor,
+        weight_scales: Tensor | None = None,
+        x_scales: Tensor | None = None,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        router_logits: Tensor | None = None,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
     @overload  # repack
     def run(
         self,

@@ -186,6 +186,15 @@ Family grouped_gemm() {
        SERVED_WEIGHTS(weights)});
 }
 
+Family gemm() {
+  using Args = kiln_gemm_args;
+  return family<Args, kiln_gemm_run>(
+      "gemm", 1,
+      {FIELD(kRead, x), FIELD(kWritten, out), FIELD(kRead, weight), FIELD(kRead, weight_scales),
+       FIELD(kRead, x_scales), FIELD(kRead, bias), FIELD(kRead, residual),
+       FIELD(kWritten, router_logits)});
+}
+
 Family repack() {
   using Args = kiln_repack_args;
   return family<Args, kiln_repack_run>(
@@ -230,6 +239,7 @@ const std::vector<Family>& families() {
                                           moe(),
                                           route(),
                                           grouped_gemm(),
+                                          gemm(),
                                           repack(),
                                           attn_res(),
                                           attn_res_summary(),

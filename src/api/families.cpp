@@ -125,6 +125,11 @@ kiln_status kiln_grouped_gemm_run(const kiln_op* op, const kiln_grouped_gemm_arg
                   stream);
 }
 
+kiln_status kiln_gemm_run(const kiln_op* op, const kiln_gemm_args* args, void* workspace,
+                          size_t workspace_bytes, void* stream) {
+  return api::run("gemm", "kiln_gemm_args", op, args, workspace, workspace_bytes, stream);
+}
+
 kiln_status kiln_repack_run(const kiln_op* op, const kiln_repack_args* args, void* workspace,
                             size_t workspace_bytes, void* stream) {
   return api::run("repack", "kiln_repack_args", op, args, workspace, workspace_bytes, stream);

@@ -6,6 +6,7 @@
 #include <ranges>
 #include <string_view>
 
+#include "ops/dense_gemm/operation.h"
 #include "ops/repack/operation.h"
 #include "support/error.h"
 
@@ -33,6 +34,7 @@ constexpr std::array kFamilies = {Family{"attention", attention::make_operation}
                                   Family{"hyper_connection", hyper_connection::make_operation},
                                   Family{"route", route::make_operation},
                                   Family{"grouped_gemm", grouped_gemm::make_operation},
+                                  Family{"gemm", dense_gemm::make_operation},
                                   Family{"mamba", mamba::make_operation},
                                   Family{"short_conv", short_conv::make_operation},
                                   Family{"repack", repack::make_operation}};

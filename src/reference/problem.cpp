@@ -7,6 +7,7 @@
 #include "reference/attention_problem.h"
 #include "reference/attn_res_problem.h"
 #include "reference/delta_rule_problem.h"
+#include "reference/gemm_problem.h"
 #include "reference/grouped_gemm_problem.h"
 #include "reference/hyper_connection_problem.h"
 #include "reference/indexer_problem.h"
@@ -243,6 +244,14 @@ constexpr Family kRoute{
     .limits = kMoe.limits,
 };
 
+constexpr Family kGemm{
+    .op = "gemm",
+    .make_problem = reference::make_gemm_problem,
+    .edge_workloads = reference::gemm_edge_workloads,
+    .kernels = reference::gemm_kernels,
+    .limits = reference::gemm_limits,
+};
+
 constexpr Family kGroupedGemm{
     .op = "grouped_gemm",
     .make_problem =
@@ -310,7 +319,7 @@ const Family& family_of(const Json& descriptor) {
   for (const Family* family :
        {&kAttention, &kMla, &kIndexer, &kTopK, &kSparsePrefill, &kAppend, &kMerge, &kDeltaRule,
         &kMamba, &kShortConv, &kMoe, &kRoute, &kGroupedGemm, &kAttnRes, &kAttnResSummary, &kMhc,
-        &kHyperConnection}) {
+        &kHyperConnection, &kGemm}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
   if (op == "kda") return kDeltaRule;

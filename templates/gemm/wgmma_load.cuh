@@ -2,49 +2,24 @@
 // which writes only the tokens.
 #pragma once
 
-#include "common/cluster.cuh"
 #include "gemm/wgmma_scales.cuh"
+#include "gemm/wgmma_weights.cuh"
 
 // On a stage's `full` barrier: the weights' thread, and every gathering thread or the tokens' one.
 constexpr int kProducerArrivals = 1 + (kGathers ? 128 : 1);
 constexpr int kScaleWarp = 1;
 
-KILN_DEVICE void tma_multicast(unsigned short ranks, u32 address, const TensorMap& map,
-                               Barrier barrier, u64 policy, int c0, int c1, int c2, int c3,
-                               int c4) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%4, %5, %6, %7, %8}], [%2], %9, %3;" ::"r"(
-          address),
-      "l"(&map), "r"(barrier.address), "l"(policy), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(c4),
-      "h"(ranks)
-      : "memory");
-}
-
-// A box of one step's weights, which is 1 / kClusterBlocks of the tile. The map makes gate and up
-// rows alternate in eights, whatever their layout.
+// A box of one step's weights, which is 1 / kSharingBlocks of the tile.
 template <bool kToBothBlocks>
 KILN_DEVICE void load_weight_box(const TensorMap& map, const Tile& tile, int step, int box,
                                  const StageRing& ring) {
-  constexpr u64 kPolicy = kStreamWeights ? kEvictFirst : kEvictNormal;
-  const int output = tile.first_output + box * (kTileSlabs * kSlabOutputs / kClusterBlocks);
+  const int output = tile.first_output + box * (kTileSlabs * kSlabOutputs / kSharingBlocks);
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
     const u32 target =
-        Shared::weights(ring.stage).row_address(panel, box * (kWeightRows / kClusterBlocks));
-    const auto load = [&](auto... at) {
-      if constexpr (kToBothBlocks) {
-        tma_multicast(0b11, target, map, ring.full(), kPolicy, at...);
-      } else {
-        tma_load(target, map, ring.full(), kPolicy, at...);
-      }
-    };
+        Shared::weights(ring.stage).row_address(panel, box * (kWeightRows / kSharingBlocks));
     const int k = step * kStageDepth + panel * kPanelDepth;
-    if constexpr (kGated) {
-      load(k, 0, 0, output / 8, tile.expert);
-    } else {
-      load(k, output, tile.expert);
-    }
+    WeightBox{map, tile.expert, output, k}.load<kToBothBlocks>(target, ring.full());
   }
 }
 
@@ -57,7 +32,7 @@ KILN_DEVICE void load_weights(const WgmmaParams& params, const Tile& tile, int s
     load_weight_box<kMulticast>(params.weights, tile, step, blockIdx.x % 2, ring);
   } else {
 #pragma unroll
-    for (int box = 0; box < kClusterBlocks; ++box) {
+    for (int box = 0; box < kSharingBlocks; ++box) {
       load_weight_box<false>(params.weights, tile, step, box, ring);
     }
   }

@@ -6,10 +6,6 @@
 
 constexpr bool kHasScales = kFp8 || kWeighsRows;
 
-// FP8 wgmma keeps too few bits for a long sum, so each span of K is summed apart, then scaled and
-// added in FP32. The span depends on no tile parameter, and so neither do the result's bits.
-constexpr int kSpans = kStageDepth / kSpanDepth;  // of a stage
-
 struct TileScales {
   // Weight scales are pairs, for a lane's two rows: [slab][row pair or span].
   static constexpr int kPairsPerSlab = kFormat == kChannelScales ? 32
@@ -41,12 +37,26 @@ struct TileScales {
     }
   }
 
-  // `slab` and `span` count through the whole tile.
-  KILN_DEVICE float2 of_weights(int slab, int span) const {
+  // What Products asks of scales.
+  static constexpr bool kLieInStage = false;
+
+  struct Part {
+    float2 of_rows;
+
+    template <int kCount>
+    KILN_DEVICE void add(float* totals, const float* part) const {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        totals[i] = fmaf(part[i], i / 2 % 2 == 0 ? of_rows.x : of_rows.y, totals[i]);
+      }
+    }
+  };
+
+  KILN_DEVICE Part of_part(int /*stage*/, int step, int span, int slab) const {
     const int pair = kFormat == kChannelScales ? own_row_pair()
-                     : kFormat == kBlockScales ? span
+                     : kFormat == kBlockScales ? step * kSpans + span
                                                : 0;
-    return load_pair((slab * kPairsPerSlab + pair) * sizeof(float2));
+    return {load_pair((slab * kPairsPerSlab + pair) * sizeof(float2))};
   }
 
   // For this lane's two tokens among the 8 from `first` on.

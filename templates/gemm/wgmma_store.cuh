@@ -17,6 +17,11 @@ KILN_DEVICE int output_in_slab(int pair, int half) {
 
 KILN_DEVICE int own_row_pair() { return threadIdx.x % 128 / 4; }
 
+struct NoAddend {
+  KILN_DEVICE uint4 fetch(bool /*exists*/, int /*row*/, int /*output*/) const { return {}; }
+  static KILN_DEVICE uint4 add(uint4 chunk, uint4 /*fetched*/) { return chunk; }
+};
+
 // For one warpgroup with kSlabs slabs. It transposes kStagingRows tokens at a time through two
 // buffers, so one barrier a round suffices.
 template <int kSlabs, bool kUpLeads = false>
@@ -48,9 +53,11 @@ struct TileStore {
   }
 
   // `factors(t)` gives what multiplies the sums of this lane's two tokens among the 8 from t on.
-  template <typename Factors>
+  // `addend` fetches a chunk for each finished one, a round ahead, and adds it.
+  template <typename Factors, typename Addend = NoAddend>
   KILN_DEVICE void store(const float (&sums)[kSlabs][kTokenTile / 2], Factors factors,
-                         const Epilogue& epilogue, const Tile& tile, Element* out, i64 out_stride) {
+                         const Epilogue& epilogue, const Tile& tile, Element* out, i64 out_stride,
+                         int end_output = kOutputs, Addend addend = {}) {
     constexpr int kChunksPerRow = kWidth / 8;
     constexpr int kRowsPerPass = 128 / kChunksPerRow;
     constexpr int kPasses = ceil_div(kStagingRows, kRowsPerPass);
@@ -58,13 +65,27 @@ struct TileStore {
     const int own_chunk = threadIdx.x % kChunksPerRow;
     const int output = first_output(tile) + own_chunk * 8;
     Element* target = out + (tile.first_row + own_row) * out_stride + output;
-    const int rows_left = output < kOutputs ? tile.rows - own_row : 0;
+    const int rows_left = output < end_output ? tile.rows - own_row : 0;
+    const auto exists = [&](int first, int pass) {
+      return first + pass * kRowsPerPass < rows_left &&
+             own_row + pass * kRowsPerPass < kStagingRows;
+    };
+    uint4 addends[2][kPasses];
+    const auto fetch_addends = [&](int first) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        addends[first / kStagingRows % 2][pass] = addend.fetch(
+            exists(first, pass), tile.first_row + first + own_row + pass * kRowsPerPass, output);
+      }
+    };
+    fetch_addends(0);
 
 #pragma unroll
     for (int first = 0; first < kTokenTile; first += kStagingRows) {
       if (first >= tile.rows) break;
       const u32 staging = buffers + buffer * kBufferBytes;
       buffer ^= 1;
+      if (first + kStagingRows < kTokenTile) fetch_addends(first + kStagingRows);
       stage<kRowBytes>(sums, factors, epilogue, first, staging + own_staged_chunk() * 16);
       named_barrier_sync(1 + warpgroup, 128);
       uint4 chunks[kPasses];
@@ -75,9 +96,8 @@ struct TileStore {
       }
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = first + pass * kRowsPerPass;
-        store_chunk_if(row < rows_left && own_row + pass * kRowsPerPass < kStagingRows, target,
-                       chunks[pass]);
+        store_chunk_if(exists(first, pass), target,
+                       Addend::add(chunks[pass], addends[first / kStagingRows % 2][pass]));
         target += min(kRowsPerPass, kStagingRows) * out_stride;
       }
     }
@@ -111,11 +131,11 @@ struct TileStore {
     }
   }
 
- private:
   KILN_DEVICE int first_output(const Tile& tile) const {
     return tile.first_output + warpgroup * kWidth;
   }
 
+ private:
   KILN_DEVICE void stage_eight_tokens(const float* sums, float2 factors, const Epilogue& epilogue,
                                       int slab, u32 address) const {
     float v[4];

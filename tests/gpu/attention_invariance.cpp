@@ -8,6 +8,7 @@
 
 #include "reference/host_tensor.h"
 #include "tests/gpu/cases.h"
+#include "tests/gpu/row_range.h"
 
 namespace kiln::test {
 namespace {
@@ -31,25 +32,6 @@ Cuts every(int step, int first, int last) {
   cuts.push_back(last);
   return cuts;
 }
-
-// A copy of a DLTensor with a range of its first axis.
-class RowRange {
- public:
-  RowRange(const DLTensor& whole, std::int64_t first, std::int64_t count)
-      : tensor_(whole), shape_(whole.shape, whole.shape + whole.ndim) {
-    tensor_.byte_offset += first * stride_of(whole, 0) * whole.dtype.bits / 8;
-    shape_[0] = count;
-    tensor_.shape = shape_.data();
-  }
-  RowRange(const RowRange&) = delete;
-  RowRange& operator=(const RowRange&) = delete;
-
-  [[nodiscard]] const DLTensor* get() const { return &tensor_; }
-
- private:
-  DLTensor tensor_;
-  std::vector<std::int64_t> shape_;
-};
 
 // Runs pieces of the workload's long prompt, and compares them with its first run in the batch.
 class Prompt {

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 from attention_peers import attention_settings
 from delta_rule_peers import delta_rule_settings
+from gemm_peers import gemm_settings
 from kiln_program import FOLDER, default_kiln, run_bench
 from mamba_peers import mamba_settings
 from moe_peers import moe_settings
@@ -55,6 +56,8 @@ def settings_for(row: Row, with_flex: bool) -> Iterator[Setting]:
         return delta_rule_settings(row)
     if row.get("op") in ("mamba", "short_conv"):
         return mamba_settings(row)
+    if row.get("op") == "gemm":
+        return gemm_settings(row)
     if row.get("group") == "residual":
         return residual_settings(row)
     return moe_settings(row) if "tokens" in row else attention_settings(row, with_flex)
@@ -63,7 +66,7 @@ def settings_for(row: Row, with_flex: bool) -> Iterator[Setting]:
 def time_peers(row: Row, with_flex: bool, result: Result) -> None:
     """Peers raise errors of many types, and none of them may end the run."""
     quantised = "fp8" in row.get("kv_dtype", "") or row.get("weights", "bf16") != "bf16"
-    if "latent_dim" in row or quantised:
+    if "latent_dim" in row or (quantised and row.get("op") != "gemm"):
         return  # PyTorch has no kernel for the same task.
     if row.get("op") in ("indexer", "top_k", "sparse_prefill"):
         return  # sparse.py has their peers.

@@ -35,7 +35,8 @@ def describe(op: str, **fields: Any) -> str:
     """
     if torch.compiler.is_compiling():
         return _describe_constant(op, **{name: _static(value) for name, value in fields.items()})
-    if fields.get("inputs") is not None:
+    # A projection's "inputs" is a count.
+    if isinstance(fields.get("inputs"), Mapping):
         fields["inputs"] = tuple(fields["inputs"].items())
     return _describe_cached(op, **fields)
 
@@ -57,7 +58,7 @@ def _describe(op: str, **fields: Any) -> str:
                 )
             descriptor[name] = _DTYPE_NAMES[value]
         elif value is not None:
-            descriptor[name] = dict(value) if name == "inputs" else value
+            descriptor[name] = dict(value) if name == "inputs" and not isinstance(value, int) else value
     return json.dumps(descriptor)
 
 
@@ -133,8 +134,8 @@ def _outline(descriptor: str) -> tuple[str, tuple[str, ...]]:
     try:
         fields = json.loads(descriptor)
         family = "delta_rule" if fields["op"] == "kda" else fields["op"]
-        _native.FIELDS[family]
-        return family, tuple(fields.get("inputs", ()))
+        declares = "inputs" in _native.FIELDS[family]
+        return family, tuple(fields.get("inputs", ())) if declares else ()
     except (ValueError, KeyError, TypeError):
         kiln.check_supported(descriptor, "sm_90a")  # says what is wrong with it
         raise

@@ -122,43 +122,26 @@ class WgmmaLauncher final : public GemmLauncher {
     const void* x = fp8 ? static_cast<const void*>(scratch.bytes) : call.x;
     const std::int64_t x_stride = fp8 ? quantized_pitch(shape_) : call.x_stride;
     const DLTensor* scales = call.weights->scales;
-    return {.weights = weight_map(*call.weights->values),
-            .contiguous_x =
-                shape_.gathers
-                    ? TensorMap{}
-                    : encode_tensor_map(x, shape_.depth,
-                                        {{call.x_rows, x_stride, box_rows(tiles_.token_tile)}},
-                                        operand_bytes(shape_)),
-            .grouping = call.grouping,
-            .epilogue = epilogue_of(shape_, *call.weights),
-            .weight_scales = fp8 ? address_of<const float>(*scales) : nullptr,
-            .scale_expert_stride = fp8 ? stride_of(*scales, 0) : 0,
-            .x_scales = scratch.scales,
-            .gathered_x = x,
-            .out = call.out,
-            .out_stride = call.out_stride,
-            .x_stride_bytes = static_cast<unsigned>(x_stride * operand_bytes(shape_)),
-            // The quantising kernel has waited for the grouping.
-            .grouping_is_old = call.grouping_is_old || fp8};
-  }
-
-  // A gated box takes 8 outputs' rows of one half, then their rows of the other, and so on.
-  [[nodiscard]] TensorMap weight_map(const DLTensor& weights) const {
-    const std::int64_t row = stride_of(weights, 1);
-    const int box = tiles_.weight_rows / tiles_.cluster_blocks();
-    const OuterAxis experts{shape_.experts, stride_of(weights, 0), 1};
-    if (!shape_.activation.gated()) {
-      return encode_tensor_map(address_of(weights), shape_.depth,
-                               {{shape_.outputs, row, box}, experts}, operand_bytes(shape_));
-    }
-    const bool interleaved = shape_.layout == GateUpLayout::kInterleaved;
-    const std::int64_t output = interleaved ? 2 * row : row;
-    return encode_tensor_map(address_of(weights), shape_.depth,
-                             {{8, output, 8},
-                              {2, interleaved ? row : shape_.outputs * row, 2},
-                              {shape_.outputs / 8, 8 * output, box / 16},
-                              experts},
-                             operand_bytes(shape_));
+    const DLTensor& values = *call.weights->values;
+    return {
+        .weights = weight_map(shape_, address_of(values), stride_of(values, 1),
+                              stride_of(values, 0), tiles_.weight_rows / tiles_.cluster_blocks()),
+        .contiguous_x = shape_.gathers ? TensorMap{}
+                                       : encode_tensor_map(
+                                             x, shape_.depth,
+                                             {{call.x_rows, x_stride, box_rows(tiles_.token_tile)}},
+                                             operand_bytes(shape_)),
+        .grouping = call.grouping,
+        .epilogue = epilogue_of(shape_, *call.weights),
+        .weight_scales = fp8 ? address_of<const float>(*scales) : nullptr,
+        .scale_expert_stride = fp8 ? stride_of(*scales, 0) : 0,
+        .x_scales = scratch.scales,
+        .gathered_x = x,
+        .out = call.out,
+        .out_stride = call.out_stride,
+        .x_stride_bytes = static_cast<unsigned>(x_stride * operand_bytes(shape_)),
+        // The quantising kernel has waited for the grouping.
+        .grouping_is_old = call.grouping_is_old || fp8};
   }
 
   Shape shape_;

@@ -5,6 +5,7 @@
 #include <bit>
 #include <optional>
 
+#include "driver/tensor_map.h"
 #include "ops/gemm/common.h"
 #include "ops/resources.h"
 #include "ops/tile_fields.h"
@@ -12,8 +13,6 @@
 namespace kiln::gemm::wgmma {
 namespace {
 
-constexpr int kPanelRowBytes = 128;
-constexpr int kSlabRows = 64;
 constexpr int kQuantizeThreads = 256;
 
 constexpr std::array<TileField<Tiles>, 9> kFields = {{
@@ -28,11 +27,6 @@ constexpr std::array<TileField<Tiles>, 9> kFields = {{
     {"writer_warps", &Tiles::writer_warps, 0, 1},
 }};
 
-int threads(const Tiles& tiles) { return (tiles.warpgroups + 1) * kWarpgroupThreads; }
-
-// Of one warpgroup.
-int slabs(const Tiles& tiles) { return tiles.weight_rows / (kSlabRows * tiles.warpgroups); }
-
 int steps(const Shape& shape, const Tiles& tiles) { return ceil_div(shape.depth, tiles.depth); }
 
 // How much of K the FP8 products sum before they are added in FP32.
@@ -40,32 +34,10 @@ int span_depth(const Shape& shape) {
   return shape.format == WeightFormat::kFp8Block ? shape.depth_block : 128;
 }
 
-// For the FP8 sums of one span, or of a whole stage's if they are few.
-int part_registers(const Shape& shape, const Tiles& tiles) {
-  if (!shape.is_fp8()) return 0;
-  const int one = tiles.token_tile / 2;
-  return std::max(one, std::min(one * slabs(tiles) * tiles.depth / span_depth(shape), 32));
-}
-
-struct Registers {
-  int producer;
-  int consumer;  // equal if none change hands
-};
-
-std::optional<Registers> share_registers(const Shape& shape, const Tiles& tiles) {
-  const int at_launch =
-      std::min(kRegistersPerSm / (tiles.blocks_per_sm * threads(tiles)) / 8 * 8, 248);
-  const int sums = slabs(tiles) * tiles.token_tile / 2 + part_registers(shape, tiles);
-  if (sums + 40 <= at_launch) return Registers{at_launch, at_launch};
+std::optional<Registers> registers_of(const Shape& shape, const Tiles& tiles) {
   // wgmma cannot use the first 24 registers, but FP8's running totals can.
-  const int needed = sums + (shape.is_fp8() ? 16 : 32) + (shape.bias ? 8 : 0);
-  for (const int producer : {56, 40}) {
-    const int consumer = (at_launch + (at_launch - producer) / tiles.warpgroups) / 8 * 8;
-    if (producer < at_launch && needed <= consumer && consumer <= 248) {
-      return Registers{producer, consumer};
-    }
-  }
-  return std::nullopt;
+  return share_registers(tiles, tiles.slabs() * tiles.token_tile / 2 + part_registers(shape, tiles),
+                         (shape.is_fp8() ? 16 : 32) + (shape.bias ? 8 : 0));
 }
 
 // One for each tile that the stages can hold parts of, and one for the tile being stored.
@@ -112,36 +84,15 @@ int staging_rows(const Shape& shape, const Tiles& tiles, const Target& target) {
 
 KernelSpec gemm_spec(const Shape& shape, const Tiles& tiles, const Target& target) {
   const int staged = staging_rows(shape, tiles, target);
-  const Registers registers = share_registers(shape, tiles).value_or(Registers{});
   const bool multicast = tiles.multicast != 0;
-  KernelSpec spec{.entry = multicast ? "gemm_wgmma_multicast" : "gemm_wgmma",
-                  .template_path = multicast ? "gemm/wgmma_multicast.cu" : "gemm/wgmma.cu",
-                  .element = shape.dtype,
-                  .threads = threads(tiles),
-                  .shared_bytes = shared_bytes(shape, tiles, staged),
-                  .constants = shape_constants(shape),
-                  .generated = generated_files(shape)};
-  spec.constants.insert(spec.constants.end(),
-                        {{"kTokenTile", tiles.token_tile},
-                         {"kTokenStep", tiles.token_step},
-                         {"kBoxRows", box_rows(tiles.token_tile)},
-                         {"kStreamWeights", tiles.stream_weights != 0},
-                         {"kWeightRows", tiles.weight_rows},
-                         {"kConsumers", tiles.warpgroups},
-                         {"kPanels", tiles.depth * operand_bytes(shape) / kPanelRowBytes},
-                         {"kStages", tiles.stages},
-                         {"kStagingRows", staged},
-                         {"kScaleSlots", scale_slots(shape, tiles)},
-                         {"kSpanDepth", span_depth(shape)},
-                         {"kPartRegisters", part_registers(shape, tiles)},
-                         {"kProducerRegisters", registers.producer},
-                         {"kConsumerRegisters", registers.consumer},
-                         {"kMulticast", multicast},
-                         {"kWriterWarps", tiles.writer_warps != 0},
-                         {"kBlocksPerSm", tiles.blocks_per_sm}});
-  for (int width = tiles.token_step; width <= tiles.token_tile; width += tiles.token_step) {
-    spec.wgmma_shapes.push_back({.n = width, .e4m3 = shape.is_fp8()});
-  }
+  KernelSpec spec = products_spec(shape, tiles, registers_of(shape, tiles).value_or(Registers{}));
+  spec.entry = multicast ? "gemm_wgmma_multicast" : "gemm_wgmma";
+  spec.template_path = multicast ? "gemm/wgmma_multicast.cu" : "gemm/wgmma.cu";
+  spec.shared_bytes = shared_bytes(shape, tiles, staged);
+  spec.constants.insert(spec.constants.end(), {{"kBoxRows", box_rows(tiles.token_tile)},
+                                               {"kStagingRows", staged},
+                                               {"kScaleSlots", scale_slots(shape, tiles)},
+                                               {"kWriterWarps", tiles.writer_warps != 0}});
   return spec;
 }
 
@@ -177,13 +128,75 @@ int quantized_rows_per_block(const Shape& shape) {
   return kQuantizeThreads / std::clamp(static_cast<int>(row_threads), 4, kQuantizeThreads);
 }
 
+// A gated box takes 8 outputs' rows of one half, then their rows of the other, and so on.
+TensorMap weight_map(const Shape& shape, const void* values, std::int64_t row_stride,
+                     std::int64_t expert_stride, int box) {
+  const OuterAxis experts{shape.experts, expert_stride, 1};
+  if (!shape.activation.gated()) {
+    return encode_tensor_map(values, shape.depth, {{shape.outputs, row_stride, box}, experts},
+                             operand_bytes(shape));
+  }
+  const bool interleaved = shape.layout == GateUpLayout::kInterleaved;
+  const std::int64_t output = interleaved ? 2 * row_stride : row_stride;
+  return encode_tensor_map(values, shape.depth,
+                           {{8, output, 8},
+                            {2, interleaved ? row_stride : shape.outputs * row_stride, 2},
+                            {shape.outputs / 8, 8 * output, box / 16},
+                            experts},
+                           operand_bytes(shape));
+}
+
+int part_registers(const Shape& shape, const Tiles& tiles) {
+  if (!shape.is_fp8()) return 0;
+  const int one = tiles.token_tile / 2;
+  return std::max(one, std::min(one * tiles.slabs() * tiles.depth / span_depth(shape), 32));
+}
+
+std::optional<Registers> share_registers(const Tiles& tiles, int sums, int others) {
+  const int at_launch =
+      std::min(kRegistersPerSm / (tiles.blocks_per_sm * tiles.threads()) / 8 * 8, 248);
+  if (sums + 40 <= at_launch) return Registers{at_launch, at_launch};
+  for (const int producer : {56, 40}) {
+    const int consumer = (at_launch + (at_launch - producer) / tiles.warpgroups) / 8 * 8;
+    if (producer < at_launch && sums + others <= consumer && consumer <= 248) {
+      return Registers{producer, consumer};
+    }
+  }
+  return std::nullopt;
+}
+
+KernelSpec products_spec(const Shape& shape, const Tiles& tiles, const Registers& registers) {
+  KernelSpec spec{.element = shape.dtype,
+                  .threads = tiles.threads(),
+                  .constants = shape_constants(shape),
+                  .generated = generated_files(shape)};
+  spec.constants.insert(spec.constants.end(),
+                        {{"kTokenTile", tiles.token_tile},
+                         {"kTokenStep", tiles.token_step},
+                         {"kStreamWeights", tiles.stream_weights != 0},
+                         {"kWeightRows", tiles.weight_rows},
+                         {"kConsumers", tiles.warpgroups},
+                         {"kPanels", tiles.depth * operand_bytes(shape) / kPanelRowBytes},
+                         {"kStages", tiles.stages},
+                         {"kSpanDepth", span_depth(shape)},
+                         {"kPartRegisters", part_registers(shape, tiles)},
+                         {"kProducerRegisters", registers.producer},
+                         {"kConsumerRegisters", registers.consumer},
+                         {"kMulticast", tiles.multicast != 0},
+                         {"kBlocksPerSm", tiles.blocks_per_sm}});
+  for (int width = tiles.token_step; width <= tiles.token_tile; width += tiles.token_step) {
+    spec.wgmma_shapes.push_back({.n = width, .e4m3 = shape.is_fp8()});
+  }
+  return spec;
+}
+
 std::string_view objection(const Shape& shape, const Tiles& tiles, const Target& target) {
   if (shape.is_packed()) return "these kernels take no packed weights";
   if (tiles.token_tile < 8 || tiles.token_tile > 256) return "token_tile must be from 8 to 256";
   if (tiles.token_step % 8 != 0 || tiles.token_tile % tiles.token_step != 0) {
     return "token_step must be a multiple of 8 that divides token_tile";
   }
-  if (tiles.weight_rows % (kSlabRows * tiles.warpgroups) != 0 || slabs(tiles) > 2) {
+  if (tiles.weight_rows % (kSlabRows * tiles.warpgroups) != 0 || tiles.slabs() > 2) {
     return "weight_rows must be 64 or 128 for each warpgroup";
   }
   if (tiles.depth * operand_bytes(shape) % kPanelRowBytes != 0) {
@@ -196,7 +209,7 @@ std::string_view objection(const Shape& shape, const Tiles& tiles, const Target&
     return "writer_warps needs contiguous input and no gate";
   }
   if (staging_rows(shape, tiles, target) == 0) return "the stages do not fit in shared memory";
-  if (!share_registers(shape, tiles)) return "the accumulators do not fit in registers";
+  if (!registers_of(shape, tiles)) return "the accumulators do not fit in registers";
   return {};
 }
 

@@ -1,13 +1,19 @@
 // The wgmma GEMM's tile parameters: which are legal, and the kernels that they describe.
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
+#include "common/tensor_map.h"
 #include "ops/gemm/shape.h"
 #include "ops/operation.h"
+#include "ops/resources.h"
 
 namespace kiln::gemm::wgmma {
+
+constexpr int kPanelRowBytes = 128;
+constexpr int kSlabRows = 64;
 
 struct Tiles {
   int token_tile = 0;      // the caller's choice, and no part of the config
@@ -22,6 +28,9 @@ struct Tiles {
   int writer_warps = 0;  // spare warps write a tile out during the next one's products
 
   [[nodiscard]] int cluster_blocks() const { return multicast != 0 ? 2 : 1; }
+  [[nodiscard]] int threads() const { return (warpgroups + 1) * kWarpgroupThreads; }
+  // Of one warpgroup.
+  [[nodiscard]] int slabs() const { return ceil_div(weight_rows, kSlabRows * warpgroups); }
 };
 
 inline int operand_bytes(const Shape& shape) { return shape.is_fp8() ? 1 : 2; }
@@ -39,6 +48,24 @@ int box_rows(int token_tile);
 // Bytes between rows of the quantised input, and the rows that one block writes.
 int quantized_pitch(const Shape& shape);
 int quantized_rows_per_block(const Shape& shape);
+
+// For templates/gemm/wgmma_weights.cuh. Strides are in elements, and a box has `box` weight rows.
+TensorMap weight_map(const Shape& shape, const void* values, std::int64_t row_stride,
+                     std::int64_t expert_stride, int box);
+
+// For the FP8 sums of one span, or of a whole stage's if they are few.
+int part_registers(const Shape& shape, const Tiles& tiles);
+
+struct Registers {
+  int producer;
+  int consumer;  // equal if none change hands
+};
+
+// Nothing if a consumer cannot have its `sums`, and `others` beside them.
+std::optional<Registers> share_registers(const Tiles& tiles, int sums, int others);
+
+// With the constants of templates/gemm/wgmma_products.cuh, but no name or shared memory.
+KernelSpec products_spec(const Shape& shape, const Tiles& tiles, const Registers& registers);
 
 // Why the tiles are illegal; empty if they are legal.
 std::string_view objection(const Shape& shape, const Tiles& tiles, const Target& target);

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import kiln
-from simulation import attention, delta_rule, mamba, moe, sparse
+from simulation import attention, delta_rule, gemm, mamba, moe, sparse
 
 FAKES = Path(os.environ.get("KILN_BUILD_DIR", Path(__file__).parents[3] / "build")) / "fake_driver"
 # What a child process needs to find the same fake GPUs and compiler.
@@ -27,6 +27,7 @@ CONTRACTS = {
     "kda": delta_rule.delta_rule,
     "moe": moe.moe,
     "repack": moe.repack,
+    "gemm": gemm.gemm,
     "mamba": mamba.mamba,
     "short_conv": mamba.short_conv,
 }

@@ -22,11 +22,11 @@ _FUNCTIONS = {
 }
 
 
-def _activate(descriptor, projected):
+def activate(descriptor, projected, outputs):
     name = descriptor.get("activation", "swiglu")
     if name in _UNGATED:
         return _UNGATED[name](projected)
-    if projected.shape[-1] == descriptor["intermediate"]:
+    if projected.shape[-1] == outputs:
         return eval(name, dict(_FUNCTIONS), {"gate": projected})
     gate, up = {
         "gate_first": projected.chunk(2, -1),
@@ -95,7 +95,7 @@ def moe(
         rows = rows @ _widen(descriptor, gate_up, gate_up_scales, expert, is_down=False).T
         if gate_up_bias is not None:
             rows += gate_up_bias[expert]
-        rows = _activate(descriptor, rows).to(x.dtype).float()
+        rows = activate(descriptor, rows, descriptor["intermediate"]).to(x.dtype).float()
         rows = rows @ _widen(descriptor, down, down_scales, expert, is_down=True).T
         if down_bias is not None:
             rows += down_bias[expert]
