@@ -97,7 +97,7 @@ Deployment load_deployment(const fs::path& path, const DeploymentOptions& flags)
   if (file.models.empty() && flags.model.over(file.options.model) != ModelOptions()) {
     fail(KILN_INVALID_ARGUMENT,
          "{} has no model, and its descriptors are already one GPU's: leave out tp, ep, dtype, "
-         "kv_dtype, page_size, batch_invariant and separate_shared_experts, as flags and as "
+         "kv_dtype, page_size, batch_invariant, separate_shared_experts and gemm, as flags and as "
          "top-level keys",
          path.string());
   }

@@ -36,7 +36,7 @@ using Keys = std::vector<std::string_view>;
 
 Keys with_model_options(Keys keys) {
   keys.insert(keys.end(), {"tp", "ep", "dtype", "kv_dtype", "page_size", "batch_invariant",
-                           "separate_shared_experts"});
+                           "separate_shared_experts", "gemm"});
   return keys;
 }
 
@@ -131,7 +131,8 @@ class TableReader {
             .dtype = text("dtype"),
             .kv_dtype = text("kv_dtype"),
             .batch_invariant = exact<bool>("batch_invariant", "true or false"),
-            .separate_shared_experts = exact<bool>("separate_shared_experts", "true or false")};
+            .separate_shared_experts = exact<bool>("separate_shared_experts", "true or false"),
+            .gemm = exact<bool>("gemm", "true or false")};
   }
 
   [[nodiscard]] ListedModel model() const {

@@ -72,7 +72,8 @@ ModelOptions ModelOptions::over(const ModelOptions& defaults) const {
       .dtype = first(dtype, defaults.dtype),
       .kv_dtype = first(kv_dtype, defaults.kv_dtype),
       .batch_invariant = first(batch_invariant, defaults.batch_invariant),
-      .separate_shared_experts = first(separate_shared_experts, defaults.separate_shared_experts)};
+      .separate_shared_experts = first(separate_shared_experts, defaults.separate_shared_experts),
+      .gemm = first(gemm, defaults.gemm)};
 }
 
 ServingSettings resolve_options(const ModelOptions& options, const ModelConfig& model) {
@@ -91,7 +92,8 @@ ServingSettings resolve_options(const ModelOptions& options, const ModelConfig& 
           .dtype = dtype,
           .kv_dtype = cache_dtype(dtype_name(options.kv_dtype.value_or("auto")), dtype, model),
           .batch_invariant = options.batch_invariant.value_or(false),
-          .separate_shared_experts = options.separate_shared_experts.value_or(false)};
+          .separate_shared_experts = options.separate_shared_experts.value_or(false),
+          .gemm = options.gemm.value_or(false)};
 }
 
 }  // namespace kiln

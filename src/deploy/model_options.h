@@ -14,6 +14,7 @@ struct ModelOptions {
   std::optional<std::string> kv_dtype;          // that of the model's quantised cache, else `dtype`
   std::optional<bool> batch_invariant;          // false
   std::optional<bool> separate_shared_experts;  // false
+  std::optional<bool> gemm;                     // false
 
   bool operator==(const ModelOptions&) const = default;
 
@@ -32,6 +33,7 @@ struct ServingSettings {
   std::string kv_dtype;
   bool batch_invariant = false;
   bool separate_shared_experts = false;
+  bool gemm = false;
 };
 
 ServingSettings resolve_options(const ModelOptions& options, const ModelConfig& model);

@@ -23,6 +23,13 @@ const Names kTopK = {"num_experts_per_tok",
                      "moe_k"};
 // The experts of a latent MoE work between two projections of the engine's.
 const Names kLatentWidth = {"moe_latent_size", "routed_expert_hidden_size"};
+const Names kSharedWidths = {"shared_expert_intermediate_size",
+                             "moe_shared_expert_intermediate_size", "shared_intermediate_size",
+                             "share_expert_dim", "share_expert_dims"};
+const Names kSharedCounts = {"n_shared_experts", "num_shared_experts", "moe_num_shared_experts",
+                             "num_shared_expert"};
+const Names kExpertWidths = {"moe_intermediate_size", "expert_ffn_hidden_size", "ffn_hidden_size",
+                             "intermediate_size"};
 
 [[noreturn]] void refuse(const ModelConfig& model, const char* feature, Names names) {
   fail(KILN_UNSUPPORTED, "{} ({})", feature, model.quote(names));
@@ -137,18 +144,15 @@ Json activation_fields(const ModelConfig& model) {
 // How many run with the routed experts. A wider one is the sum of several of their width.
 int fused_shared_experts(const ModelConfig& model, int width, const ExpertFormat& format,
                          ModelLayers& found) {
-  const Names widths = {"shared_expert_intermediate_size", "moe_shared_expert_intermediate_size",
-                        "shared_intermediate_size", "share_expert_dim", "share_expert_dims"};
-  const Names counts = {"n_shared_experts", "num_shared_experts", "moe_num_shared_experts",
-                        "num_shared_expert"};
-  const int stated_width = model.count(widths).value_or(0);
-  const int count = stated_width > 0 ? stated_width / width : model.count(counts).value_or(0);
+  const int stated_width = model.count(kSharedWidths).value_or(0);
+  const int count =
+      stated_width > 0 ? stated_width / width : model.count(kSharedCounts).value_or(0);
   if (stated_width == 0 && count == 0) return 0;
 
   std::string obstacle;
   if (stated_width % width != 0 || count > kMostSharedExperts) {
     obstacle = fmt::format("are not 1 to {} routed ones wide ({})", kMostSharedExperts,
-                           model.quote(stated_width > 0 ? widths : counts));
+                           model.quote(stated_width > 0 ? kSharedWidths : kSharedCounts));
   } else if (model.find(kLatentWidth) != nullptr) {
     obstacle = fmt::format("are outside the latent space ({})", model.quote(kLatentWidth));
   } else if (format.shared_experts_differ) {
@@ -165,8 +169,7 @@ void add_layers(const ModelConfig& model, const ServingSettings& settings,
   if (model.find(kTopK) == nullptr) {
     refuse(model, "no count of experts for each token; add num_experts_per_tok", kExperts);
   }
-  const int width = model.size(
-      {"moe_intermediate_size", "expert_ffn_hidden_size", "ffn_hidden_size", "intermediate_size"});
+  const int width = model.size(kExpertWidths);
   const int hidden = model.find(kLatentWidth) != nullptr ? model.size(kLatentWidth)
                                                          : model.size({"hidden_size", "d_model"});
   Json layer = {{"op", "moe"},
@@ -219,5 +222,24 @@ void add_moe_layers(const ModelConfig& model, const ServingSettings& settings, M
     found.unserved.push_back(fmt::format("MoE layers: {}", error.what()));
   }
 }
+
+ExpertSizes expert_sizes(const ModelConfig& model) {
+  const int experts = model.count(kExperts).value_or(0);
+  if (experts <= 1 || model.flag({"enable_moe_block"}) == false) return {};
+  const std::vector<int> indices = moe_layer_indices(model);
+  if (indices.empty()) return {};
+  std::int64_t shared_width = model.count(kSharedWidths).value_or(0);
+  if (const int shared = model.count(kSharedCounts).value_or(0); shared_width == 0 && shared > 0) {
+    shared_width = std::int64_t{shared} * model.size(kExpertWidths);
+  }
+  return {.experts = experts,
+          .latent = model.count(kLatentWidth).value_or(0),
+          .shared_width = shared_width,
+          // Gemma 4 has a dense MLP beside its experts.
+          .has_dense_layers =
+              std::ssize(indices) < model.layers() || model.find({"enable_moe_block"}) != nullptr};
+}
+
+Json mlp_activation(const ModelConfig& model) { return activation_fields(model); }
 
 }  // namespace kiln

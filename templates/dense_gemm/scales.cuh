@@ -37,22 +37,40 @@ struct StageScales {
   }
 
   // What Products asks of scales.
+  // It works in groups of 16 tokens, which are 8 of a lane's sums.
   struct Part {
     u32 of_tokens;
     float2 of_rows;
+    float factors[ceil_div(kTokenTile, 16)][8];
+
+    // As many groups as there are registers for.
+    template <int kCount>
+    KILN_DEVICE void prepare() {
+#pragma unroll
+      for (int group = 0; group < kEarlyGroups && group * 8 < kCount; ++group) {
+        fetch(group);
+      }
+    }
 
     template <int kCount>
-    KILN_DEVICE void add(float* totals, const float* part) const {
-      uint4 tokens[ceil_div(kCount, 8)];
+    KILN_DEVICE void add(float* totals, const float* part) {
 #pragma unroll
-      for (int i = 0; i < kCount; i += 8) tokens[i / 8] = load_shared(of_tokens + i * 8);
+      for (int group = kEarlyGroups; group * 8 < kCount; ++group) fetch(group);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const uint4& four = tokens[i / 8];
-        const u32 token = i % 8 < 4 ? (i % 2 == 0 ? four.x : four.y) : i % 2 == 0 ? four.z : four.w;
         // Without a gate, a lane's two rows lie in one block.
-        const float row = kGated && i / 2 % 2 == 1 ? of_rows.y : of_rows.x;
-        totals[i] = fmaf(part[i], __uint_as_float(token) * row, totals[i]);
+        totals[i] = fmaf(part[i], factors[i / 8][kGated ? i % 8 : i & 5], totals[i]);
+      }
+    }
+
+   private:
+    KILN_DEVICE void fetch(int group) {
+      const uint4 four = load_shared(of_tokens + group * 64);
+      const u32 tokens[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        factors[group][i] =
+            __uint_as_float(tokens[i / 4 * 2 + i % 2]) * (i / 2 % 2 == 0 ? of_rows.x : of_rows.y);
       }
     }
   };
@@ -60,7 +78,8 @@ struct StageScales {
   KILN_DEVICE Part of_part(int stage, int /*step*/, int span, int slab) const {
     const u32 scales = Shared::scales(stage, span);
     const int warp = threadIdx.x / 32 % 4;
-    Part part{scales + lane_index() % 4 * 16};
+    Part part;
+    part.of_tokens = scales + lane_index() % 4 * 16;
     asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
                  : "=f"(part.of_rows.x), "=f"(part.of_rows.y)
                  : "r"(scales + Shared::kTokenScaleBytes + (slab * 4 + warp) * 8)

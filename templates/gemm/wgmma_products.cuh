@@ -11,7 +11,8 @@
 // For one consumer warpgroup. A tile takes kSteps stages.
 //
 // FP8 needs `scales`, whose of_part(stage, step, span of the stage, slab of the tile) gives a Part,
-// which adds that span's sums to the totals. With kLieInStage, it reads the stage to do so.
+// which may prepare() while that span's products run, and then adds them to the totals. With
+// kLieInStage, it reads the stage to do so.
 template <typename Shared, int kSteps, int kWidestWaiting>
 struct Products {
   const int warpgroup;  // among the consumers
@@ -121,6 +122,8 @@ struct Products {
           }
         }
         wgmma_commit();
+#pragma unroll
+        for (auto& part_scale : part_scales) part_scale.template prepare<kCount>();
         wgmma_wait<0>();
         if (!Scales::kLieInStage && first + kTogether == kParts) release_stage(ring);
 #pragma unroll

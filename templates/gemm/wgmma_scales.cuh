@@ -44,6 +44,9 @@ struct TileScales {
     float2 of_rows;
 
     template <int kCount>
+    KILN_DEVICE void prepare() {}
+
+    template <int kCount>
     KILN_DEVICE void add(float* totals, const float* part) const {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {

@@ -64,6 +64,7 @@ TEST_CASE_METHOD(ScratchRuntime, "null arguments are named", "[api]") {
   check_invalid(kiln_delta_rule_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");
   check_invalid(kiln_route_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");
   check_invalid(kiln_grouped_gemm_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");
+  check_invalid(kiln_gemm_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");
   check_invalid(kiln_repack_run(nullptr, nullptr, nullptr, 0, nullptr), "op is NULL");
   check_invalid(kiln_repack_size(nullptr, &bytes), "op is NULL");
   check_invalid(kiln_repack_size(nullptr, nullptr), "bytes is NULL");

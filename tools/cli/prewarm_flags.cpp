@@ -26,6 +26,8 @@ void add_deployment_flags(CLI::App& command, DeploymentOptions& deployment) {
   command.add_flag_callback(
       "--separate-shared-experts", [&model] { model.separate_shared_experts = true; },
       "Leave shared experts to the engine, as vLLM needs");
+  command.add_flag_callback(
+      "--gemm", [&model] { model.gemm = true; }, "Also warm the model's dense projections");
   command.add_option("--max-tokens", deployment.max_tokens, "Tokens in a batch (default: 8192)");
   command.add_option("--max-requests", deployment.max_requests,
                      "Requests in a batch (default: 1024)");

@@ -170,6 +170,7 @@ KernelSpec gemm_spec(const Descriptor& descriptor, const Tiles& tiles, const Tar
                          {"kSpreadsPieces", tiles.spread_pieces != 0},
                          {"kSharesWeights", tiles.multicast == kSharedWeights},
                          {"kWidestWaiting", tiles.waiting},
+                         {"kEarlyGroups", tiles.waiting / 16},
                          {"kEarlyPanels", tiles.early}});
   return spec;
 }
