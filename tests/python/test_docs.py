@@ -15,7 +15,7 @@ def snippets(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/mamba.md", "docs/residual.md"]
+    "page", ["README.md", "docs/python.md", "docs/gemm.md", "docs/mamba.md", "docs/residual.md"]
 )
 def test_python_snippets(page, device):
     names = {}
