@@ -10,7 +10,9 @@
 #include <kiln/delta_rule.h>
 #include <kiln/mamba.h>
 #include <kiln/moe.h>
+#include <kiln/placement.h>
 #include <kiln/residual.h>
+#include <kiln/row_gather.h>
 #include <kiln/short_conv.h>
 #include <kiln/sparse.h>
 

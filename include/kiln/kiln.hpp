@@ -130,6 +130,18 @@ class Op {
     throw_on_failure(kiln_route_run(get(), &args, workspace, workspace_bytes, stream));
   }
 
+  void run(kiln_placement_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_placement_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
+  void run(kiln_row_gather_args args, void* workspace, std::size_t workspace_bytes,
+           void* stream) const {
+    args.size = sizeof args;
+    throw_on_failure(kiln_row_gather_run(get(), &args, workspace, workspace_bytes, stream));
+  }
+
   void run(kiln_attn_res_args args, void* workspace, std::size_t workspace_bytes,
            void* stream) const {
     args.size = sizeof args;

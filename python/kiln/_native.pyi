@@ -290,6 +290,42 @@ class Op:
         workspace: Tensor | None = None,
         stream: Stream | int | None = None,
     ) -> None: ...
+    @overload  # placement
+    def run(
+        self,
+        *,
+        expert_ids: Tensor,
+        counts: Tensor,
+        dest_ranks: Tensor,
+        dest_rows: Tensor,
+        row_starts: Tensor,
+        row_counts: Tensor | None = None,
+        copied_experts: Tensor | None = None,
+        rank: int = 0,
+        row_multiple: int = 0,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
+    @overload  # row_gather
+    def run(
+        self,
+        *,
+        out: Tensor,
+        table: Tensor,
+        table_scale: Tensor | float | None = None,
+        indices: Tensor | None = None,
+        token_ids: Tensor | None = None,
+        history: Tensor | None = None,
+        q_starts: Tensor | None = None,
+        multipliers: Tensor | None = None,
+        head_sizes: Tensor | None = None,
+        head_offsets: Tensor | None = None,
+        pad_token: int = 0,
+        stop_at_pad: int = 0,
+        first_row: int = 0,
+        workspace: Tensor | None = None,
+        stream: Stream | int | None = None,
+    ) -> None: ...
     @overload  # grouped_gemm
     def run(
         self,

@@ -178,6 +178,25 @@ Family route() {
                                        FIELD(kWritten, expert_weights), FIELD(kRead, router_bias)});
 }
 
+Family placement() {
+  using Args = kiln_placement_args;
+  return family<Args, kiln_placement_run>(
+      "placement", 1,
+      {FIELD(kRead, expert_ids), FIELD(kRead, counts), FIELD(kWritten, dest_ranks),
+       FIELD(kWritten, dest_rows), FIELD(kWritten, row_starts), FIELD(kWritten, row_counts),
+       FIELD(kWritten, copied_experts), FIELD(kInt, rank), FIELD(kInt, row_multiple)});
+}
+
+Family row_gather() {
+  using Args = kiln_row_gather_args;
+  return family<Args, kiln_row_gather_run>(
+      "row_gather", 2,
+      {FIELD(kWritten, out), FIELD(kRead, table), FIELD(kRead, table_scale), FIELD(kRead, indices),
+       FIELD(kRead, token_ids), FIELD(kRead, history), FIELD(kRead, q_starts),
+       FIELD(kRead, multipliers), FIELD(kRead, head_sizes), FIELD(kRead, head_offsets),
+       FIELD(kInt, pad_token), FIELD(kInt, stop_at_pad), FIELD(kInt, first_row)});
+}
+
 Family grouped_gemm() {
   using Args = kiln_grouped_gemm_args;
   return family<Args, kiln_grouped_gemm_run>(
@@ -217,24 +236,11 @@ Family short_conv() {
 }  // namespace
 
 const std::vector<Family>& families() {
-  static const std::vector<Family> all = {attention(),
-                                          mla(),
-                                          indexer(),
-                                          top_k(),
-                                          sparse_prefill(),
-                                          append(),
-                                          merge(),
-                                          delta_rule(),
-                                          mamba(),
-                                          short_conv(),
-                                          moe(),
-                                          route(),
-                                          grouped_gemm(),
-                                          repack(),
-                                          attn_res(),
-                                          attn_res_summary(),
-                                          mhc(),
-                                          hyper_connection()};
+  static const std::vector<Family> all = {
+      attention(), mla(),      indexer(),          top_k(),      sparse_prefill(),
+      append(),    merge(),    delta_rule(),       mamba(),      short_conv(),
+      moe(),       route(),    placement(),        row_gather(), grouped_gemm(),
+      repack(),    attn_res(), attn_res_summary(), mhc(),        hyper_connection()};
   return all;
 }
 

@@ -92,6 +92,17 @@ kiln_status kiln_delta_rule_run(const kiln_op* op, const kiln_delta_rule_args* a
                   stream);
 }
 
+kiln_status kiln_placement_run(const kiln_op* op, const kiln_placement_args* args, void* workspace,
+                               size_t workspace_bytes, void* stream) {
+  return api::run("placement", "kiln_placement_args", op, args, workspace, workspace_bytes, stream);
+}
+
+kiln_status kiln_row_gather_run(const kiln_op* op, const kiln_row_gather_args* args,
+                                void* workspace, size_t workspace_bytes, void* stream) {
+  return api::run("row_gather", "kiln_row_gather_args", op, args, workspace, workspace_bytes,
+                  stream);
+}
+
 kiln_status kiln_attn_res_run(const kiln_op* op, const kiln_attn_res_args* args, void* workspace,
                               size_t workspace_bytes, void* stream) {
   return api::run("attn_res", "kiln_attn_res_args", op, args, workspace, workspace_bytes, stream);

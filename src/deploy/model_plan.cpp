@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "deploy/attention_layers.h"
+#include "deploy/embedding_layers.h"
 #include "deploy/gpu_share.h"
 #include "deploy/moe_layer.h"
 #include "deploy/residual_layers.h"
@@ -55,6 +56,7 @@ ModelPlan plan_model(const ModelConfig& model, const ModelOptions& options) {
   add_attention_layers(model, settings, found);
   add_moe_layers(model, settings, found);
   add_residual_layers(model, settings, found);
+  add_embedding_layers(model, settings, found);
 
   ModelPlan plan{.notes = found.notes, .attention_scale = attention_scale(model)};
   std::vector<Json> companions;

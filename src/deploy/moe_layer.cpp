@@ -198,6 +198,14 @@ void add_layers(const ModelConfig& model, const ServingSettings& settings,
   }
 }
 
+// Also for experts that Kiln does not serve, since the plan does not depend on what they compute.
+void add_placement(const ModelConfig& model, int experts, int ranks, ModelLayers& found) {
+  if (ranks == 1 || experts % ranks != 0 || model.find(kTopK) == nullptr) return;
+  const Json descriptor = {
+      {"op", "placement"}, {"experts", experts}, {"ranks", ranks}, {"top_k", model.size(kTopK)}};
+  found.layers.push_back({.name = "expert placement", .operations = {descriptor}});
+}
+
 }  // namespace
 
 void add_moe_layers(const ModelConfig& model, const ServingSettings& settings, ModelLayers& found) {
@@ -213,7 +221,9 @@ void add_moe_layers(const ModelConfig& model, const ServingSettings& settings, M
            settings.expert_parallel, *experts);
     }
     const std::vector<int> indices = moe_layer_indices(model);
-    if (!indices.empty()) add_layers(model, settings, indices, found);
+    if (indices.empty()) return;
+    add_placement(model, *experts, settings.expert_parallel, found);
+    add_layers(model, settings, indices, found);
   } catch (const Error& error) {
     if (error.status() != KILN_UNSUPPORTED) throw;
     found.unserved.push_back(fmt::format("MoE layers: {}", error.what()));

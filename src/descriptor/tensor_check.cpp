@@ -34,6 +34,8 @@ std::string describe(DLDataType dtype) {
       return "float8_e4m3fn" + lanes;
     case kDLFloat8_e5m2:
       return "float8_e5m2" + lanes;
+    case kDLFloat8_e8m0fnu:
+      return "float8_e8m0fnu" + lanes;
     default:
       return fmt::format("DLPack code {} of {}{} bits", dtype.code, dtype.bits, lanes);
   }

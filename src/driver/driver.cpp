@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "driver/entry_point.h"
 #include "support/error.h"
 
 namespace kiln {
@@ -29,7 +30,7 @@ std::string describe(const Driver& api, CUresult result) {
   return fmt::format("{} ({})", name, text);
 }
 
-Driver open_driver() {
+decltype(&cuGetProcAddress) open_library() {
   void* library = dlopen(kLibrary, RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
     fail(KILN_NO_DEVICE,
@@ -44,17 +45,13 @@ Driver open_driver() {
         "{} is a stub or too old (CUDA version {}); install NVIDIA driver 550 (CUDA 12.4) or later",
         kLibrary, cuda_version_name(version));
   }
+  return get_address;
+}
 
-  const auto resolve = [&](const char* name) {
-    void* address = nullptr;
-    get_address(name, &address, kMinimumVersion, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
-    if (address == nullptr) {
-      fail(KILN_NO_DEVICE, "{} has no {}; reinstall the NVIDIA driver", kLibrary, name);
-    }
-    return address;
-  };
+Driver open_driver() {
   Driver api;
-#define KILN_RESOLVE(name) api.name = reinterpret_cast<decltype(api.name)>(resolve(#name));
+#define KILN_RESOLVE(name) \
+  api.name = reinterpret_cast<decltype(api.name)>(driver_entry_point(#name));
   KILN_DRIVER_FUNCTIONS(KILN_RESOLVE)
 #undef KILN_RESOLVE
 
@@ -67,6 +64,16 @@ Driver open_driver() {
 }
 
 }  // namespace
+
+void* driver_entry_point(const char* name) {
+  static const auto get_address = open_library();
+  void* address = nullptr;
+  get_address(name, &address, kMinimumVersion, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+  if (address == nullptr) {
+    fail(KILN_NO_DEVICE, "{} has no {}; reinstall the NVIDIA driver", kLibrary, name);
+  }
+  return address;
+}
 
 const Driver& driver() {
   static const Driver api = open_driver();

@@ -6,7 +6,9 @@
 #include <ranges>
 #include <string_view>
 
+#include "ops/placement/operation.h"
 #include "ops/repack/operation.h"
+#include "ops/row_gather/operation.h"
 #include "support/error.h"
 
 namespace kiln {
@@ -27,6 +29,8 @@ constexpr std::array kFamilies = {Family{"attention", attention::make_operation}
                                   Family{"delta_rule", delta_rule::make_operation},
                                   Family{"kda", delta_rule::make_operation},
                                   Family{"moe", moe::make_operation},
+                                  Family{"placement", placement::make_operation},
+                                  Family{"row_gather", row_gather::make_operation},
                                   Family{"attn_res", attn_res::make_operation},
                                   Family{"attn_res_summary", attn_res::make_summary_operation},
                                   Family{"mhc", mhc::make_operation},

@@ -15,7 +15,9 @@
 #include "reference/mhc_problem.h"
 #include "reference/mla_problem.h"
 #include "reference/moe_problem.h"
+#include "reference/placement_problem.h"
 #include "reference/route_problem.h"
+#include "reference/row_gather_problem.h"
 #include "reference/short_conv_problem.h"
 #include "reference/sparse_prefill_problem.h"
 #include "reference/top_k_problem.h"
@@ -193,6 +195,22 @@ constexpr Family kMoe{
     .limits = [](const Json& workload) { return reference::parse_moe_workload(workload).limits(); },
 };
 
+constexpr Family kPlacement{
+    .op = "placement",
+    .make_problem = reference::make_placement_problem,
+    .edge_workloads = reference::placement_edge_workloads,
+    .kernels = no_kernels,
+    .limits = reference::placement_limits,
+};
+
+constexpr Family kRowGather{
+    .op = "row_gather",
+    .make_problem = reference::make_row_gather_problem,
+    .edge_workloads = reference::row_gather_edge_workloads,
+    .kernels = no_kernels,
+    .limits = reference::row_gather_limits,
+};
+
 constexpr Family kAttnRes{
     .op = "attn_res",
     .make_problem = reference::make_attn_res_problem,
@@ -310,7 +328,7 @@ const Family& family_of(const Json& descriptor) {
   for (const Family* family :
        {&kAttention, &kMla, &kIndexer, &kTopK, &kSparsePrefill, &kAppend, &kMerge, &kDeltaRule,
         &kMamba, &kShortConv, &kMoe, &kRoute, &kGroupedGemm, &kAttnRes, &kAttnResSummary, &kMhc,
-        &kHyperConnection}) {
+        &kHyperConnection, &kPlacement, &kRowGather}) {
     if (op.is_string() && op.get<std::string>() == family->op) return *family;
   }
   if (op == "kda") return kDeltaRule;

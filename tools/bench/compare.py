@@ -67,6 +67,8 @@ def time_peers(row: Row, with_flex: bool, result: Result) -> None:
         return  # PyTorch has no kernel for the same task.
     if row.get("op") in ("indexer", "top_k", "sparse_prefill"):
         return  # sparse.py has their peers.
+    if row.get("op") in ("placement", "row_gather"):
+        return  # The first has no peer in PyTorch, and row_gather.py has those of the second.
     try:
         for setting in settings_for(row, with_flex):
             try:

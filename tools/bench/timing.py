@@ -23,8 +23,11 @@ def capture(launch: Launch) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def median_us(launch: Launch) -> float:
-    """The median time between two events around one graph replay, with a cold L2."""
+def median_us(launch: Launch, before: Launch = lambda: None) -> float:
+    """The median time between two events around one graph replay, with a cold L2.
+
+    `before` comes ahead of each replay, and is not timed.
+    """
     graph = capture(launch)
     evictor = torch.ones(FLUSH_BYTES // 4, dtype=torch.float32, device="cuda")
     spans = [
@@ -32,6 +35,7 @@ def median_us(launch: Launch) -> float:
         for _ in range(WARM_UP_REPLAYS + TIMED_REPLAYS)
     ]
     for start, end in spans:
+        before()
         # A read: a write would leave dirty lines to be written back during the replay.
         evictor.sum()
         start.record()

@@ -8,9 +8,12 @@ from kiln.torch._delta_rule import delta_rule
 from kiln.torch._dispatch import describe, prepare, run
 from kiln.torch._functions import append, attention, moe
 from kiln.torch._mamba import mamba, short_conv
+from kiln.torch._placement import Placement, placement
+from kiln.torch._row_gather import ngram_gather, row_gather
 from kiln.torch._sparse import index_scores, top_k
 
 __all__ = [
+    "Placement",
     "append",
     "attention",
     "delta_rule",
@@ -18,7 +21,10 @@ __all__ = [
     "index_scores",
     "mamba",
     "moe",
+    "ngram_gather",
+    "placement",
     "prepare",
+    "row_gather",
     "run",
     "short_conv",
     "top_k",

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import kiln
-from simulation import attention, delta_rule, mamba, moe, sparse
+from simulation import attention, delta_rule, mamba, moe, serving, sparse
 
 FAKES = Path(os.environ.get("KILN_BUILD_DIR", Path(__file__).parents[3] / "build")) / "fake_driver"
 # What a child process needs to find the same fake GPUs and compiler.
@@ -26,6 +26,8 @@ CONTRACTS = {
     "delta_rule": delta_rule.delta_rule,
     "kda": delta_rule.delta_rule,
     "moe": moe.moe,
+    "placement": serving.placement,
+    "row_gather": serving.row_gather,
     "repack": moe.repack,
     "mamba": mamba.mamba,
     "short_conv": mamba.short_conv,
