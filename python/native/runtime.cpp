@@ -142,10 +142,9 @@ void Op::run(const std::vector<Keyword>& keywords) const {
   if (!given_workspace.is_none()) {
     workspace = tensors.view(given_workspace, "workspace", Access::kWrite);
     bytes = bytes_of_workspace(*workspace, device_);
-  } else if (const kiln_limits limits = arguments.limits();
-             limits.max_tokens + limits.max_requests > 0 && exchange != nullptr &&
-             stream == frameworks_stream) {
-    // Requests without tokens may still have drafts to accept.
+  } else if (exchange != nullptr && stream == frameworks_stream) {
+    // A run without tokens may still have drafts to accept, or other ranks' pairs to place.
+    const kiln_limits limits = arguments.limits();
     bytes = workspace_size(std::max<std::int64_t>(limits.max_tokens, 1), limits.max_requests);
     if (bytes > 0) workspace = tensors.allocate(*exchange, device_, bytes);
   }

@@ -14,7 +14,9 @@ def snippets(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/mamba.md", "docs/serving-helpers.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/mamba.md", "docs/serving-helpers.md"]
+)
 def test_python_snippets(page, device):
     names = {}
     for snippet in snippets(page, "python"):

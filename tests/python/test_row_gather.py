@@ -21,7 +21,7 @@ class Qwen:
         config = Qwen4ExpTextConfig(
             ngram_size=ngram, ngram_vocab_size_base=1000, eos_token_id=EOS, num_hidden_layers=4
         )
-        self.layer = Qwen4ExpTextNGramEmbedding(config, (ngram - 1) * 8 * 160).bfloat16()
+        self.layer = Qwen4ExpTextNGramEmbedding(config, (ngram - 1) * 8 * 160, 0).bfloat16()
         self.table = pinned(self.layer.ngram_embedding.weight.data, device)
         names = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")
         self.hashing = [getattr(self.layer, name).to(device) for name in names]
@@ -33,7 +33,7 @@ class Qwen:
 
     def expected(self, sequences):
         with torch.no_grad():
-            return self.layer(sequences, None, 0)
+            return self.layer(sequences, None)
 
 
 def sequences(count, length):
