@@ -66,13 +66,6 @@ KILN_DEVICE void order_pairs(const Params& params, const int (&experts)[kThreadP
   for (int step = 0; step < kThreadPairs; ++step) orders[step] += counts[warp][experts[step]];
 }
 
-KILN_DEVICE void take_sums(Shared& shared, int expert, ExpertSums sums, int own_count) {
-  shared.plan.kept[expert] = sums.all;
-  shared.first_numbers[expert] = sums.earlier;
-  shared.end_numbers[expert] = sums.earlier + own_count;
-  atomicAdd(&shared.plan.loads[expert / kHomeExperts], sums.all);
-}
-
 // For all warps but the first. Adds each expert's pairs in earlier tiles to its first number.
 KILN_DEVICE void skip_earlier_tiles(Shared& shared, const Params& params) {
   constexpr int kChunks = kCountColumns / 8;
@@ -158,11 +151,12 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   order_pairs(params, experts, orders);
   if (follows_count) join_kernel_chain();
 
-  if constexpr (kSumApart) {
-    for_each_index<kExperts>([&](int expert, int step) { sums[step] = params.sums[expert]; });
-  }
-  for_each_index<kExperts>(
-      [&](int expert, int step) { take_sums(shared, expert, sums[step], own_counts[step]); });
+  for_each_index<kExperts>([&](int expert, int step) {
+    const ExpertSums pairs = kSumApart ? params.sums[expert] : sums[step];
+    plan.kept[expert] = pairs.all;
+    shared.first_numbers[expert] = pairs.earlier;
+    shared.end_numbers[expert] = pairs.earlier + own_counts[step];
+  });
   __syncthreads();
 
   const int warp = warp_index();

@@ -8,54 +8,54 @@
 #include "placement/warp_list.cuh"
 
 constexpr int kHomeExperts = kExperts / kRanks;
-constexpr int kRankWords = ceil_div(kRanks, 32);
+constexpr int kBitRanks = ceil_div(kRanks, 32);  // that share a bit of a mask
 
 // An `offer` is rank * kHomeExperts + an expert's place among those of the rank's giver.
-struct Plan {
+struct alignas(16) Plan {
   int kept[kExperts];  // the pairs that each expert's home computes; at first, all
   int kept_rows[kExperts];
+  u32 workers[kExperts];   // a mask of the ranks that may compute each expert
   int received[kExperts];  // by offer, as the next two
   int received_rows[kExperts];
   bool is_copied[kExperts];
   short slot_experts[kExperts];  // [rank, slot]: a place among the giver's experts, or -1
 
-  int loads[kRanks];
   int quotas[kRanks];  // the pairs that each rank receives
   int givers[kRanks];  // -1 for none
   int givers_by_move[kRanks];
-  u32 workers[kRanks][kRankWords];  // a bit for each rank that computes this rank's experts
 };
 
 KILN_DEVICE int padded(int rows, int multiple) { return rows + multiple - 1 & -multiple; }
 
 KILN_DEVICE void clear_plan(Plan& plan) {
-  for_each_index<kExperts>([&](int offer, int) {
-    plan.received[offer] = 0;
-    plan.is_copied[offer] = false;
-    plan.slot_experts[offer] = -1;
+  for_each_index<kExperts>([&](int index, int) {
+    plan.workers[index] = 1u << index / kHomeExperts / kBitRanks;
+    plan.received[index] = 0;
+    plan.is_copied[index] = false;
+    plan.slot_experts[index] = -1;
   });
-  for_each_index<kRanks * kRankWords>([&](int index, int) {
-    const int rank = index / kRankWords;
-    const int word = index % kRankWords;
-    plan.workers[rank][word] = word == rank / 32 ? 1u << rank % 32 : 0;
-  });
-  for_each_index<kRanks>([&](int rank, int) {
-    plan.loads[rank] = plan.quotas[rank] = 0;
-    plan.givers[rank] = -1;
-  });
+  for_each_index<kRanks>([&](int rank, int) { plan.givers[rank] = -1; });
 }
 
 // For one warp. The fullest rank gives the emptiest all that it lacks, until none is over its
 // share.
 KILN_DEVICE void pair_ranks(Plan& plan) {
-  WarpList<kRanks> loads([&](int rank) { return plan.loads[rank]; });
+  WarpList<kRanks> surpluses([&](int rank) {
+    int load = 0;
+#pragma unroll 32
+    for (int place = 0; place < kHomeExperts; ++place)
+      load += plan.kept[rank * kHomeExperts + place];
+    return load;
+  });
   u32 total = 0;
 #pragma unroll
-  for (const int load : loads.values) total += load;
+  for (const int load : surpluses.values) total += load;
   total = __reduce_add_sync(kAllLanes, total);
-  WarpList<kRanks> surpluses([&](int rank) {
-    return int(plan.loads[rank] - total / kRanks - (rank < total % kRanks ? 1 : 0));
-  });
+#pragma unroll
+  for (int entry = 0; entry < surpluses.kLaneEntries; ++entry) {
+    const int rank = surpluses.index_of(entry);
+    if (rank < kRanks) surpluses.values[entry] -= total / kRanks + (rank < total % kRanks ? 1 : 0);
+  }
 
   // Until the loop ends, `givers` holds moves, so that no lane waits for another's index.
 #pragma unroll 1
@@ -76,34 +76,31 @@ KILN_DEVICE void pair_ranks(Plan& plan) {
   for (int first = 0; first < kRanks; first += 32) {
     const int rank = first + lane_index();
     if (rank >= kRanks || plan.givers[rank] < 0) continue;
-    const int giver = plan.givers[rank] = plan.givers_by_move[plan.givers[rank]];
-    atomicOr(&plan.workers[giver][first / 32], 1u << lane_index());
+    plan.givers[rank] = plan.givers_by_move[plan.givers[rank]];
   }
 }
 
 // For one warp. The giver fills its largest open quota from the expert with the most pairs left.
 KILN_DEVICE void fill_quotas(Plan& plan, int giver) {
-  int workers = 0;
-#pragma unroll
-  for (const u32 word : plan.workers[giver]) workers += __popc(word);
-  if (workers == 1) return;
-
-  int* const kept = &plan.kept[giver * kHomeExperts];
   WarpList<kRanks> quotas(
       [&](int rank) { return plan.givers[rank] == giver ? plan.quotas[rank] : 0; });
-  WarpList<kHomeExperts> left([&](int expert) { return kept[expert]; });
+  if (quotas.largest().value == 0) return;
+
+  const int first = giver * kHomeExperts;
+  WarpList<kHomeExperts> left([&](int place) { return plan.kept[first + place]; });
   // Each step brings a quota or an expert to zero.
   while (true) {
     const Pick quota = quotas.largest();
     const Pick expert = left.largest();
     const int taken = min(quota.value, expert.value);
     if (taken <= 0) break;
-    const int receiver = __reduce_or_sync(kAllLanes, quota.is_mine ? quota.index : 0);
+    const u32 receiver = __reduce_or_sync(kAllLanes, quota.is_mine ? quota.index : 0);
     quotas.set(quota, quota.value - taken);
     left.set(expert, expert.value - taken);
     if (expert.is_mine) {
       plan.received[receiver * kHomeExperts + expert.index] = taken;
-      kept[expert.index] = expert.value - taken;
+      plan.kept[first + expert.index] = expert.value - taken;
+      atomicOr(&plan.workers[first + expert.index], 1u << receiver / kBitRanks);  // not waited for
     }
   }
 }
@@ -182,10 +179,11 @@ struct Destination {
 // An expert's pairs, numbered over all ranks, fill its workers in their order.
 KILN_DEVICE Destination destination_of(const Plan& plan, u32 expert, int number) {
   const int home = expert / kHomeExperts;
-#pragma unroll 1
-  for (int word = 0; word < kRankWords; ++word) {
-    for (u32 workers = plan.workers[home][word]; workers != 0; workers &= workers - 1) {
-      const int rank = word * 32 + __ffs(workers) - 1;
+  for (u32 workers = plan.workers[expert]; workers != 0; workers &= workers - 1) {
+#pragma unroll
+    for (int i = 0; i < kBitRanks; ++i) {
+      const int rank = (__ffs(workers) - 1) * kBitRanks + i;
+      if (rank != home && (rank >= kRanks || plan.givers[rank] != home)) continue;
       const int index = expert + (rank - home) * kHomeExperts;
       const int count = (rank == home ? plan.kept : plan.received)[index];
       if (number < count) {
