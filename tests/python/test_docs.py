@@ -15,7 +15,11 @@ def snippets(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/gemm.md", "docs/mamba.md", "docs/residual.md"]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("python", "gemm", "mamba", "residual", "serving-helpers")),
+    ],
 )
 def test_python_snippets(page, device):
     names = {}

@@ -9,6 +9,7 @@ from kiln.torch._dispatch import describe, prepare, run
 from kiln.torch._functions import append, attention, moe
 from kiln.torch._gemm import gemm, gemm_with_router
 from kiln.torch._mamba import mamba, short_conv
+from kiln.torch._placement import Placement, placement
 from kiln.torch._residual import (
     attn_res,
     attn_res_summary,
@@ -17,9 +18,11 @@ from kiln.torch._residual import (
     mhc,
     mhc_update,
 )
+from kiln.torch._row_gather import ngram_gather, row_gather
 from kiln.torch._sparse import index_scores, top_k
 
 __all__ = [
+    "Placement",
     "append",
     "attention",
     "attn_res",
@@ -35,7 +38,10 @@ __all__ = [
     "mhc",
     "mhc_update",
     "moe",
+    "ngram_gather",
+    "placement",
     "prepare",
+    "row_gather",
     "run",
     "short_conv",
     "top_k",

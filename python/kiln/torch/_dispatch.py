@@ -61,7 +61,9 @@ def _describe(op: str, **fields: Any) -> str:
                 )
             descriptor[name] = _DTYPE_NAMES[value]
         elif value is not None:
-            descriptor[name] = dict(value) if name == "inputs" and not isinstance(value, int) else value
+            descriptor[name] = (
+                dict(value) if name == "inputs" and not isinstance(value, int) else value
+            )
     return json.dumps(descriptor)
 
 

@@ -88,7 +88,7 @@ def gemm_with_router(
     if router_outputs <= 0 or outputs <= 0:
         raise kiln.InvalidArgumentError(
             f"router_outputs is {router_outputs}; give some of weight's {weight.shape[0]} rows, "
-            'or for none or all of them call gemm, which takes out_dtype=torch.float32'
+            "or for none or all of them call gemm, which takes out_dtype=torch.float32"
         )
     descriptor = _describe(
         x, weight, bias, dtype=dtype, outputs=outputs, router_outputs=router_outputs, **fields

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import kiln
-from simulation import attention, delta_rule, gemm, mamba, moe, residual, sparse
+from simulation import attention, delta_rule, gemm, mamba, moe, residual, serving, sparse
 
 FAKES = Path(os.environ.get("KILN_BUILD_DIR", Path(__file__).parents[3] / "build")) / "fake_driver"
 # What a child process needs to find the same fake GPUs and compiler.
@@ -26,6 +26,8 @@ CONTRACTS = {
     "delta_rule": delta_rule.delta_rule,
     "kda": delta_rule.delta_rule,
     "moe": moe.moe,
+    "placement": serving.placement,
+    "row_gather": serving.row_gather,
     "repack": moe.repack,
     "gemm": gemm.gemm,
     "mamba": mamba.mamba,
