@@ -93,9 +93,9 @@ double cost(const Descriptor& descriptor, const Regime& regime, const PrefillTil
       (descriptor.head_dim + descriptor.value_dim) * bytes_of(descriptor.q_format) <= 320;
   const double idle = tiles.rows == 64 ? 1.4 : tiles.rows == 128 && softmax_bound ? 1.12 : 1.0;
   const bool q_waits = tiles.q_stages == 1 && tiles.q_in_registers == 0;
+  const bool turns_pay = tiles.rows == 192 && descriptor.q_format == Format::kElement;
   return row_waste * key_waste * idle * (q_waits ? 1.03 : 1.0) * (1 + 0.01 * tiles.q_in_registers) *
-         (1 + (tiles.rows == 192 ? -0.005 : 0.005) * tiles.take_turns) *
-         (tiles.keys > 128 ? 1.03 : 1.0);
+         (1 + (turns_pay ? -0.005 : 0.005) * tiles.take_turns) * (tiles.keys > 128 ? 1.03 : 1.0);
 }
 
 // Two stages of each kind come first, then more KV stages, then more of Q. For prompts, whose
