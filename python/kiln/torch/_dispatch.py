@@ -88,22 +88,15 @@ def run(descriptor: kiln.Descriptor, /, **arguments: Any) -> None:
         _op_for(descriptor, arguments.get(first), first).run(**arguments)
 
 
-def runner(descriptor: str, first: torch.Tensor, name: str) -> Callable[..., None]:
-    """What `run` would hand its arguments to, the first of which is `name`. It saves their copy."""
-    if _is_traced():
-        return functools.partial(_call_custom_op, descriptor)
-    return _op_for(descriptor, first, name).run
-
-
 def derived_runner(
     spell: Callable[..., str], tensors: tuple[Any, ...], fields: dict[str, Any], name: str
 ) -> Callable[..., None]:
-    """The `runner` of `spell(*tensors, **fields)`, which must not depend on any first extent.
+    """What runs `spell(*tensors, **fields)`, which must not depend on any first extent.
 
     Reading dtypes and shapes in Python takes as long as a launch, so each case is spelled once.
     """
     if _is_traced():
-        return runner(spell(*tensors, **fields), tensors[0], name)
+        return functools.partial(_call_custom_op, spell(*tensors, **fields))
     known, signature = _derived_ops(spell, **fields), _native.signature(tensors)
     if signature not in known:
         known[signature] = _op_for(spell(*tensors, **fields), tensors[0], name)

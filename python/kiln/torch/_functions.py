@@ -217,6 +217,8 @@ def _spell_append(
 
 
 def _declarations(inputs: Mapping[str, Tensor], ascending: Collection[str]) -> _Declarations:
+    if isinstance(ascending, str):  # in which `in` would find parts of names
+        ascending = (ascending,)
     declarations = {}
     for name, tensor in inputs.items():
         if tensor.dtype not in _INPUT_TYPES:

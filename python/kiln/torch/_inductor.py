@@ -4,6 +4,7 @@ Its tensors are plain ones, so PyTorch's dispatcher would only double the host t
 """
 
 import ast
+import contextlib
 import functools
 import json
 from collections.abc import Callable
@@ -13,12 +14,12 @@ from kiln import _native
 
 
 def skip_dispatcher(family: str) -> None:
-    try:
+    # The table is private. Without it the custom ops serve, and only take longer.
+    with contextlib.suppress(ImportError, AttributeError, TypeError):
         from torch._inductor.codegen import custom_extern_kernel_codegen as registry
-    except ImportError:
-        return  # The table is private. Without it the custom ops serve, and only take longer.
-    writer = registry.CustomCodegen(python=functools.partial(_write_call, family))
-    registry.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.kiln.{family}.default"] = writer
+
+        writer = registry.CustomCodegen(python=functools.partial(_write_call, family))
+        registry.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.kiln.{family}.default"] = writer
 
 
 def _write_call(family: str, node: Any, write_line: Callable[[Any], None]) -> None:

@@ -79,7 +79,10 @@ double cost(const Descriptor& descriptor, const Regime& regime, const PrefillTil
   const int window = descriptor.window > 0 ? descriptor.window : descriptor.expressions.mask_reach;
   const int reach = std::min(window > 0 ? window : regime.kv, regime.kv / 2);
   const int span = reach + std::min(tile_tokens, q) - 1;
-  const double steps = reach == window ? ceil_div(span, tiles.keys) : 1.0 * span / tiles.keys + 0.5;
+  // Invariant steps lie at fixed positions, so a window cuts one at each end.
+  const double window_steps =
+      descriptor.batch_invariant ? 1.0 * span / tiles.keys + 1 : ceil_div(span, tiles.keys);
+  const double steps = reach == window ? window_steps : 1.0 * span / tiles.keys + 0.5;
   const double key_waste = (steps * (tiles.keys + (widens(descriptor) ? 40 : 8)) + 32) / reach;
 
   if (tiles.wgmma == 0) {
