@@ -68,6 +68,15 @@ def test_an_expression_reads_its_inputs_by_name(device, backend):
     torch.testing.assert_close(result, sdpa(q, k, v, bias), **BF16)
 
 
+@pytest.mark.parametrize("ascending", ["doc_ids", ["doc_ids"]])
+def test_only_the_named_inputs_ascend(device, ascending):
+    from kiln.torch._functions import _declarations
+
+    inputs = {"doc": ints(device, 1, 0), "doc_ids": ints(device, 0, 1)}
+    declared = dict(_declarations(inputs, ascending))
+    assert [name for name in inputs if declared[name].endswith("ascending")] == ["doc_ids"]
+
+
 def test_moe_equals_a_loop_over_tokens(device):
     x = random(device, 5, 64)
     gate_up, down = random(device, 4, 96, 64) / 8, random(device, 4, 64, 48) / 8
