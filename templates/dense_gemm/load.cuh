@@ -33,6 +33,7 @@ KILN_DEVICE void produce_weights(const WgmmaParams& params) {
                      step * kStageDepth + panel * kPanelDepth};
   };
   // The kernel ahead may be writing the weights, so only L2 may have them before it ends.
+  constexpr int kEarlyPanels = 4;  // 16 delay the first stage by over 1 us
   const Tile first = Walk{params}.next();
 #pragma unroll 1
   for (int panel = 0; panel < min(kEarlyPanels, kBlockSteps * kPanels); ++panel) {

@@ -43,19 +43,16 @@ struct StageScales {
     float2 of_rows;
     float factors[ceil_div(kTokenTile, 16)][8];
 
-    // As many groups as there are registers for.
+    // A narrow tile hides the fetch behind its products. A wide one lacks the registers.
     template <int kCount>
     KILN_DEVICE void prepare() {
-#pragma unroll
-      for (int group = 0; group < kEarlyGroups && group * 8 < kCount; ++group) {
-        fetch(group);
-      }
+      if constexpr (kCount <= 8) fetch(0);
     }
 
     template <int kCount>
     KILN_DEVICE void add(float* totals, const float* part) {
 #pragma unroll
-      for (int group = kEarlyGroups; group * 8 < kCount; ++group) fetch(group);
+      for (int group = 0; kCount > 8 && group * 8 < kCount; ++group) fetch(group);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         // Without a gate, a lane's two rows lie in one block.

@@ -6,6 +6,8 @@
 #include "dense_gemm/store.cuh"
 #include "gemm/wgmma_products.cuh"
 
+constexpr int kWidestWaiting = 16;
+
 struct Consumer {
   const WgmmaParams& params;
   const int warpgroup;  // among the consumers

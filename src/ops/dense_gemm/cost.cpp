@@ -66,9 +66,7 @@ std::vector<Tiles> ranked_tiles(const Descriptor& descriptor, int rows, const Ta
                     .multicast = variant % 3,
                     .spread_pieces = variant / 3,
                     .stream_weights = rows <= token_tile ? 1 : 0,
-                    .band_rows = 2048,
-                    .waiting = 16,
-                    .early = 4};
+                    .band_rows = 2048};
         tiles.stages = most_stages(descriptor, tiles, target);
         if (tiles.stages >= 3 && objection(descriptor, tiles, target).empty())
           legal.push_back(tiles);

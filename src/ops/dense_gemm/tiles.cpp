@@ -15,7 +15,7 @@ using gemm::wgmma::operand_bytes;
 
 constexpr int kMostStages = 16;
 
-constexpr std::array<TileField<Tiles>, 13> kFields = {{
+constexpr std::array<TileField<Tiles>, 11> kFields = {{
     {"token_tile", &Tiles::token_tile, 8, 256},
     {"token_step", &Tiles::token_step, 8, 256},
     {"weight_rows", &Tiles::weight_rows, 16, 256},
@@ -27,8 +27,6 @@ constexpr std::array<TileField<Tiles>, 13> kFields = {{
     {"spread_pieces", &Tiles::spread_pieces, 0, 1},
     {"stream_weights", &Tiles::stream_weights, 0, 1},
     {"band_rows", &Tiles::band_rows, 8, 1 << 16},
-    {"waiting", &Tiles::waiting, 0, 256},
-    {"early", &Tiles::early, 0, 64},
 }};
 
 std::optional<gemm::wgmma::Registers> registers_of(const Descriptor& descriptor,
@@ -168,10 +166,7 @@ KernelSpec gemm_spec(const Descriptor& descriptor, const Tiles& tiles, const Tar
                         {{"kStagingRows", staged},
                          {"kPieceDepth", descriptor.piece_depth()},
                          {"kSpreadsPieces", tiles.spread_pieces != 0},
-                         {"kSharesWeights", tiles.multicast == kSharedWeights},
-                         {"kWidestWaiting", tiles.waiting},
-                         {"kEarlyGroups", tiles.waiting / 16},
-                         {"kEarlyPanels", tiles.early}});
+                         {"kSharesWeights", tiles.multicast == kSharedWeights}});
   return spec;
 }
 

@@ -23,8 +23,6 @@ struct Tiles {
   int spread_pieces = 0;  // a cluster has a block for each piece of K, else one block sums them all
   int stream_weights = 0;  // weights are read once, so L2 should drop them first
   int band_rows = 0;       // the tokens that stay in L2 while the weights pass
-  int waiting = 0;
-  int early = 0;
 
   // As the main loop sees them.
   [[nodiscard]] gemm::wgmma::Tiles of_products() const;
