@@ -34,7 +34,10 @@ std::optional<gemm::wgmma::Registers> registers_of(const Descriptor& descriptor,
   const gemm::Shape& shape = descriptor.shape;
   const gemm::wgmma::Tiles products = tiles.of_products();
   const int sets = descriptor.pieces() > 1 && tiles.spread_pieces == 0 ? 2 : 1;
-  const int sums = sets * products.slabs() * tiles.token_tile / 2 + part_registers(shape, products);
+  // The epilogue fetches two rounds of the residual, once the parts' registers are free.
+  const int residual = descriptor.residual ? 16 * products.slabs() : 0;
+  const int sums = sets * products.slabs() * tiles.token_tile / 2 +
+                   std::max(part_registers(shape, products), residual);
   return share_registers(products, sums, (shape.is_fp8() ? 24 : 32) + (shape.bias ? 8 : 0));
 }
 
