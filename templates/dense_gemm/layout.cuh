@@ -30,6 +30,10 @@ constexpr int kTileOutputs = kGated ? kWeightRows / 2 : kWeightRows;
 // Under kSpreadsPieces, each block finishes so many groups of 8 tokens.
 constexpr int kShareOctets = ceil_div(kTokenTile / 8, kPieces);
 
+// A step's FP8 scales take the next slot of a ring. Up to kScaleSteps - 1 arrive ahead of their
+// stage.
+constexpr u32 kScaleSlots = kStages + kScaleSteps - 1;
+
 using Store = TileStore<kSlabs, kUpLeads>;
 using Sums = float[kSlabs][kTokenTile / 2];
 
@@ -38,23 +42,24 @@ KILN_DEVICE int block_rank() { return blockIdx.x % kClusterBlocks; }
 KILN_DEVICE int first_step() { return kSpreadsPieces ? block_rank() * kPieceSteps : 0; }
 
 struct Shared : Stages<(kClusterBlocks > 1)> {
-  // A span's scales: one for each token, then one for each 8 weight rows.
+  // A span's scales: one for each token, then one for each 8 weight rows. The padding puts
+  // neighbouring spans in different banks.
   static constexpr int kTokenScaleBytes = ceil_div(kTokenTile, 16) * 16 * sizeof(float);
-  static constexpr int kSpanScaleBytes = kTokenScaleBytes + kTileSlabs * 8 * sizeof(float);
+  static constexpr int kSpanScaleBytes = kTokenScaleBytes + (kTileSlabs * 8 + 4) * sizeof(float);
   // [piece][octet][slab][consumer thread], each a thread's four sums.
   static constexpr int kOctetBytes = kTileSlabs * 128 * sizeof(float4);
 
   static constexpr int kStaging = kStages * kStageBytes;
   static constexpr int kPartials = kStaging + kConsumers * Store::kBytes;
   static constexpr int kScales = kPartials + kSpreadsPieces * kPieces * kShareOctets * kOctetBytes;
-  static constexpr int kRing = kScales + kFp8 * kStages * kSpans * kSpanScaleBytes;
+  static constexpr int kRing = kScales + kFp8 * kScaleSlots * kSpans * kSpanScaleBytes;
   static_assert(kRing + StageRing::kBarrierBytes <= kSharedBytes);
   static_assert(kStaging + (kTileSlabs * 64 - kWeightRows) * kPanelRowBytes <=
                 kSharedBytes + kPanels * TokenTile::kPanelBytes);
 
   static KILN_DEVICE u32 staging(int warpgroup) { return at(kStaging + warpgroup * Store::kBytes); }
-  static KILN_DEVICE u32 scales(int stage, int span) {
-    return at(kScales + (stage * kSpans + span) * kSpanScaleBytes);
+  static KILN_DEVICE u32 scales(u32 slot, int span) {
+    return at(kScales + (slot * kSpans + span) * kSpanScaleBytes);
   }
   static KILN_DEVICE StageRing ring() { return {at(kRing)}; }
 };

@@ -84,8 +84,10 @@ KILN_DEVICE void produce_tokens(const WgmmaParams& params) {
 
 KILN_DEVICE void produce_scales(const WgmmaParams& params) {
   wait_for_previous_kernel();
+  u32 slot = 0;
   fill_stages(params, [&](const Tile& tile, int step, const StageRing& ring) {
-    StageScales::copy(params, tile, step, ring.stage);
+    if ((step - first_step()) % kScaleSteps == 0) copy_scales(params, tile, step, slot);
+    slot = (slot + 1) % kScaleSlots;
     ring.full().arrive_after_copies();
   });
   // A thread must not exit with arrivals still owed.

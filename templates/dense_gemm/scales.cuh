@@ -1,42 +1,64 @@
-// FP8 scales, which travel with their stage: one for each token and span, and one for each block of
-// weights.
+// FP8 scales, which land no later than their stage: one for each token and span, and one for each
+// block of weights.
 #pragma once
 
 #include "dense_gemm/layout.cuh"
 
-struct StageScales {
-  static constexpr int kBlocks = ceil_div(kDepth, kScaleBlock);  // along K
-  static constexpr bool kLieInStage = true;
+// The index of a token's scale within a span's. A lane's four tokens among 16 lie together.
+KILN_DEVICE int token_place(u32 token) {
+  return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
+}
 
-  // For one warp. Past the tensors' edges the products are zero, and the last scale serves.
-  static KILN_DEVICE void copy(const WgmmaParams& params, const Tile& tile, int step, int stage) {
-    const int lane = lane_index();
-    const int output = tile.first_output + (kGated ? lane / 2 : lane) * 8;
-    const float* of_weights =
-        params.weight_scales + kBlocks * weight_row(min(output, kOutputs - 1) / kScaleBlock,
-                                                    ceil_div(kOutputs, kScaleBlock),
-                                                    lane % 2 != kUpLeads);
-    const float* of_tokens =
-        params.x_scales.values + (tile.first_row + lane) * params.x_scales.row_stride;
-    // A lane's four tokens among 16 lie together.
-    const int place = lane / 16 * 16 + lane % 8 / 2 * 4 + lane / 8 % 2 * 2 + lane % 2;
+// For one warp. Copies the scales of kScaleSteps of the block's steps, from `step` and `slot` on.
+// Neighbouring lanes take a token's neighbouring scales, since each cache line that a copy touches
+// costs a turn of the shared memory that the products read. Past the tensors' edges the products
+// are zero, and the last scale serves.
+KILN_DEVICE void copy_scales(const WgmmaParams& params, const Tile& tile, int step, u32 slot) {
+  constexpr int kBlocks = ceil_div(kDepth, kScaleBlock);  // along K
+  constexpr int kRowsTogether = 32 / kScaleSteps;
+  const int ahead = lane_index() % kScaleSteps;
+  const int own_row = lane_index() / kScaleSteps;
+  if (kScaleSteps > 1 && step + ahead >= first_step() + kBlockSteps) return;
+  const InputScales& x_scales = params.x_scales;
 #pragma unroll
-    for (int span = 0; span < kSpans; ++span) {
-      const int block = min(step * kSpans + span, kBlocks - 1);
-      const u32 target = Shared::scales(stage, span);
-      if (lane < kTileSlabs * 8) {
-        copy_word_async(target + Shared::kTokenScaleBytes + lane * 4, of_weights + block, true);
-      }
-      const float* source = of_tokens + block * params.x_scales.block_stride;
+  for (int span = 0; span < kSpans; ++span) {
+    const int block = min((step + ahead) * kSpans + span, kBlocks - 1);
+    const u32 target = Shared::scales((slot + ahead) % kScaleSlots, span);
 #pragma unroll
-      for (int first = 0; first < kTokenTile; first += 32) {
-        if (first + lane < tile.rows) copy_word_async(target + (first + place) * 4, source, true);
-        source += 32 * params.x_scales.row_stride;
+    for (int first = 0; first < kWeightRows / 8; first += kRowsTogether) {
+      const u32 octet = first + own_row;
+      const int output = tile.first_output + (kGated ? octet / 2 : octet) * 8;
+      const int row = weight_row(min(output, kOutputs - 1) / kScaleBlock,
+                                 ceil_div(kOutputs, kScaleBlock), octet % 2 != kUpLeads);
+      if (octet < kWeightRows / 8) {
+        copy_word_async(target + Shared::kTokenScaleBytes + octet * 4,
+                        params.weight_scales + row * kBlocks + block, true);
       }
     }
+    const float* source = x_scales.values + (tile.first_row + own_row) * x_scales.row_stride +
+                          block * x_scales.block_stride;
+#pragma unroll
+    for (int first = 0; first < kTokenTile; first += kRowsTogether) {
+      if (first < tile.rows - own_row) {
+        copy_word_async(target + (token_place(first) + token_place(own_row)) * 4, source, true);
+      }
+      source += kRowsTogether * x_scales.row_stride;
+    }
+  }
+}
+
+// What Products asks of scales, for one piece of a tile.
+struct StageScales {
+  static constexpr bool kLieInStage = true;
+
+  u32 first_slot = 0;
+
+  KILN_DEVICE void pass_piece() { first_slot = (first_slot + kPieceSteps) % kScaleSlots; }
+
+  KILN_DEVICE u32 address(int stage, int step, int span) const {
+    return Shared::scales(kScaleSteps == 1 ? stage : (first_slot + step) % kScaleSlots, span);
   }
 
-  // What Products asks of scales.
   // It works in groups of 16 tokens, which are 8 of a lane's sums.
   struct Part {
     u32 of_tokens;
@@ -72,8 +94,8 @@ struct StageScales {
     }
   };
 
-  KILN_DEVICE Part of_part(int stage, int /*step*/, int span, int slab) const {
-    const u32 scales = Shared::scales(stage, span);
+  KILN_DEVICE Part of_part(int stage, int step, int span, int slab) const {
+    const u32 scales = address(stage, step, span);
     const int warp = threadIdx.x / 32 % 4;
     Part part;
     part.of_tokens = scales + lane_index() % 4 * 16;

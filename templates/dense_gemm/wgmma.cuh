@@ -13,6 +13,7 @@ struct Consumer {
   const int warpgroup;  // among the consumers
   Store store{Shared::staging(warpgroup), warpgroup};
   Products<Shared, kPieceSteps, kWidestWaiting> products{warpgroup};
+  StageScales scales;
 
   KILN_DEVICE void run() {
     Walk walk{params};
@@ -25,7 +26,8 @@ struct Consumer {
 
  private:
   KILN_DEVICE void multiply(const Tile& tile) {
-    products.multiply_narrowest(__shfl_sync(kAllLanes, tile.rows, 0), StageScales{});
+    products.multiply_narrowest(__shfl_sync(kAllLanes, tile.rows, 0), scales);
+    scales.pass_piece();
   }
 
   // The grid has a cluster for each tile.

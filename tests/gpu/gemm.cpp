@@ -36,10 +36,12 @@ constexpr std::array kSchedules = {
     R"({"token_tile": 8, "token_step": 8, "weight_rows": 48, "warpgroups": 1, "depth": 256})",
     R"({"token_tile": 48, "token_step": 24, "weight_rows": 64, "warpgroups": 1,
         "spread_pieces": 1})",
-    R"({"token_tile": 32, "token_step": 32, "weight_rows": 224, "spread_pieces": 1})",
+    R"({"token_tile": 32, "token_step": 32, "weight_rows": 224, "spread_pieces": 1,
+        "scale_steps": 4})",
     R"({"token_tile": 96, "token_step": 48, "weight_rows": 112, "multicast": 1})",
     R"({"token_tile": 40, "token_step": 40, "weight_rows": 256, "multicast": 2, "band_rows": 200})",
-    R"({"token_tile": 64, "token_step": 64, "weight_rows": 192, "warpgroups": 3})",
+    R"({"token_tile": 64, "token_step": 64, "weight_rows": 192, "warpgroups": 3,
+        "scale_steps": 8})",
 };
 
 Json descriptor_of(const char* fields) {

@@ -66,7 +66,8 @@ std::vector<Tiles> ranked_tiles(const Descriptor& descriptor, int rows, const Ta
                     .multicast = variant % 3,
                     .spread_pieces = variant / 3,
                     .stream_weights = rows <= token_tile ? 1 : 0,
-                    .band_rows = 2048};
+                    .band_rows = 2048,
+                    .scale_steps = 1};
         tiles.stages = most_stages(descriptor, tiles, target);
         if (tiles.stages >= 3 && objection(descriptor, tiles, target).empty())
           legal.push_back(tiles);

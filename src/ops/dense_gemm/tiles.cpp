@@ -15,7 +15,7 @@ using gemm::wgmma::operand_bytes;
 
 constexpr int kMostStages = 16;
 
-constexpr std::array<TileField<Tiles>, 11> kFields = {{
+constexpr std::array<TileField<Tiles>, 12> kFields = {{
     {"token_tile", &Tiles::token_tile, 8, 256},
     {"token_step", &Tiles::token_step, 8, 256},
     {"weight_rows", &Tiles::weight_rows, 16, 256},
@@ -27,6 +27,7 @@ constexpr std::array<TileField<Tiles>, 11> kFields = {{
     {"spread_pieces", &Tiles::spread_pieces, 0, 1},
     {"stream_weights", &Tiles::stream_weights, 0, 1},
     {"band_rows", &Tiles::band_rows, 8, 1 << 16},
+    {"scale_steps", &Tiles::scale_steps, 1, 8},
 }};
 
 std::optional<gemm::wgmma::Registers> registers_of(const Descriptor& descriptor,
@@ -57,8 +58,8 @@ int shared_bytes(const Descriptor& descriptor, const Tiles& tiles, int staging_r
     others += round_up(tiles.token_tile, 8 * descriptor.pieces()) * slab_rows * kFloatBytes;
   }
   if (shape.is_fp8()) {
-    others += tiles.stages * tiles.depth / kScaleBlock *
-              (round_up(tiles.token_tile, 16) + slab_rows / 8) * kFloatBytes;
+    others += (tiles.stages + tiles.scale_steps - 1) * tiles.depth / kScaleBlock *
+              (round_up(tiles.token_tile, 16) + slab_rows / 8 + 4) * kFloatBytes;
   }
   // The unused rows of the last slab are read too.
   return stages_bytes + std::max(others, (slab_rows - tiles.weight_rows) * kPanelRowBytes);
@@ -122,6 +123,7 @@ std::string_view objection(const Descriptor& descriptor, const Tiles& tiles, con
   if (descriptor.pieces() > 1 && descriptor.piece_depth() % tiles.depth != 0) {
     return "depth must divide the pieces of K";
   }
+  if (8 % tiles.scale_steps != 0) return "scale_steps must divide 8";
   if (const std::string_view reason = cluster_objection(descriptor, tiles); !reason.empty()) {
     return reason;
   }
@@ -167,6 +169,7 @@ KernelSpec gemm_spec(const Descriptor& descriptor, const Tiles& tiles, const Tar
   std::ranges::move(result_constants(descriptor), std::back_inserter(spec.constants));
   spec.constants.insert(spec.constants.end(),
                         {{"kStagingRows", staged},
+                         {"kScaleSteps", tiles.scale_steps},
                          {"kPieceDepth", descriptor.piece_depth()},
                          {"kSpreadsPieces", tiles.spread_pieces != 0},
                          {"kSharesWeights", tiles.multicast == kSharedWeights}});

@@ -23,6 +23,7 @@ struct Tiles {
   int spread_pieces = 0;  // a cluster has a block for each piece of K, else one block sums them all
   int stream_weights = 0;  // weights are read once, so L2 should drop them first
   int band_rows = 0;       // the tokens that stay in L2 while the weights pass
+  int scale_steps = 0;     // the stages whose FP8 scales are fetched together
 
   // As the main loop sees them.
   [[nodiscard]] gemm::wgmma::Tiles of_products() const;
