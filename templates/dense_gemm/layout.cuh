@@ -50,12 +50,12 @@ struct Shared : Stages<(kClusterBlocks > 1)> {
   static constexpr int kOctetBytes = kTileSlabs * 128 * sizeof(float4);
 
   static constexpr int kStaging = kStages * kStageBytes;
-  static constexpr int kPartials = kStaging + kConsumers * Store::kBytes;
+  static constexpr int kPartials = kStaging + !kUpright * kConsumers * Store::kBytes;
   static constexpr int kScales = kPartials + kSpreadsPieces * kPieces * kShareOctets * kOctetBytes;
   static constexpr int kRing = kScales + kFp8 * kScaleSlots * kSpans * kSpanScaleBytes;
   static_assert(kRing + StageRing::kBarrierBytes <= kSharedBytes);
-  static_assert(kStaging + (kTileSlabs * 64 - kWeightRows) * kPanelRowBytes <=
-                kSharedBytes + kPanels * TokenTile::kPanelBytes);
+  static_assert(kUpright || kStaging + (kTileSlabs * 64 - kWeightRows) * kPanelRowBytes <=
+                                kSharedBytes + kPanels * TokenTile::kPanelBytes);
 
   static KILN_DEVICE u32 staging(int warpgroup) { return at(kStaging + warpgroup * Store::kBytes); }
   static KILN_DEVICE u32 scales(u32 slot, int span) {

@@ -4,8 +4,10 @@
 
 #include "dense_gemm/layout.cuh"
 
-// The index of a token's scale within a span's. A lane's four tokens among 16 lie together.
+// The index of a token's scale within a span's. A lane's four tokens among 16 lie together,
+// unless the tile is upright.
 KILN_DEVICE int token_place(u32 token) {
+  if constexpr (kUpright) return token;
   return token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
 }
 

@@ -5,5 +5,5 @@ static_assert(kClusterBlocks > 1);
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     __cluster_dims__(kClusterBlocks, 1, 1)
         dense_gemm_wgmma_cluster(const __grid_constant__ WgmmaParams params) {
-  run_gemm(params);
+  run_gemm<Consumer>(params);
 }

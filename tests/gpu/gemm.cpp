@@ -42,6 +42,10 @@ constexpr std::array kSchedules = {
     R"({"token_tile": 40, "token_step": 40, "weight_rows": 256, "multicast": 2, "band_rows": 200})",
     R"({"token_tile": 64, "token_step": 64, "weight_rows": 192, "warpgroups": 3,
         "scale_steps": 8})",
+    R"({"upright": 1, "token_tile": 128, "token_step": 64, "weight_rows": 80, "multicast": 1,
+        "take_turns": 1})",
+    R"({"upright": 1, "token_tile": 256, "token_step": 256, "weight_rows": 64, "multicast": 2,
+        "scale_steps": 8})",
 };
 
 Json descriptor_of(const char* fields) {

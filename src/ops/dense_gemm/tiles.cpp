@@ -15,7 +15,7 @@ using gemm::wgmma::operand_bytes;
 
 constexpr int kMostStages = 16;
 
-constexpr std::array<TileField<Tiles>, 12> kFields = {{
+constexpr std::array<TileField<Tiles>, 14> kFields = {{
     {"token_tile", &Tiles::token_tile, 8, 256},
     {"token_step", &Tiles::token_step, 8, 256},
     {"weight_rows", &Tiles::weight_rows, 16, 256},
@@ -28,6 +28,8 @@ constexpr std::array<TileField<Tiles>, 12> kFields = {{
     {"stream_weights", &Tiles::stream_weights, 0, 1},
     {"band_rows", &Tiles::band_rows, 8, 1 << 16},
     {"scale_steps", &Tiles::scale_steps, 1, 8},
+    {"upright", &Tiles::upright, 0, 1},
+    {"take_turns", &Tiles::take_turns, 0, 1},
 }};
 
 std::optional<gemm::wgmma::Registers> registers_of(const Descriptor& descriptor,
@@ -36,9 +38,10 @@ std::optional<gemm::wgmma::Registers> registers_of(const Descriptor& descriptor,
   const gemm::wgmma::Tiles products = tiles.of_products();
   const int sets = descriptor.pieces() > 1 && tiles.spread_pieces == 0 ? 2 : 1;
   // The epilogue fetches two rounds of the residual, once the parts' registers are free.
-  const int residual = descriptor.residual ? 16 * products.slabs() : 0;
-  const int sums = sets * products.slabs() * tiles.token_tile / 2 +
-                   std::max(part_registers(shape, products), residual);
+  const int residual = descriptor.residual ? 16 * tiles.slabs() : 0;
+  const int parts = tiles.upright != 0 && shape.is_fp8() ? tiles.weight_rows / 2
+                                                         : part_registers(shape, products);
+  const int sums = sets * tiles.slabs() * tiles.slab_width() / 2 + std::max(parts, residual);
   return share_registers(products, sums, (shape.is_fp8() ? 24 : 32) + (shape.bias ? 8 : 0));
 }
 
@@ -52,8 +55,10 @@ int shared_bytes(const Descriptor& descriptor, const Tiles& tiles, int staging_r
   const int stages_bytes = tiles.stages * (tiles.weight_rows + tiles.token_tile) * row_bytes;
 
   const int staged_outputs = shape.activation.gated() ? slab_rows / 2 : slab_rows;
-  int others = 2 * staging_rows * (staged_outputs * kElementBytes + 16 * tiles.warpgroups) +
-               tiles.stages * kBarrierBytes;
+  int others = tiles.stages * kBarrierBytes;
+  if (tiles.upright == 0) {
+    others += 2 * staging_rows * (staged_outputs * kElementBytes + 16 * tiles.warpgroups);
+  }
   if (tiles.spread_pieces != 0) {
     others += round_up(tiles.token_tile, 8 * descriptor.pieces()) * slab_rows * kFloatBytes;
   }
@@ -61,6 +66,7 @@ int shared_bytes(const Descriptor& descriptor, const Tiles& tiles, int staging_r
     others += (tiles.stages + tiles.scale_steps - 1) * tiles.depth / kScaleBlock *
               (round_up(tiles.token_tile, 16) + slab_rows / 8 + 4) * kFloatBytes;
   }
+  if (tiles.upright != 0) return stages_bytes + others;
   // The unused rows of the last slab are read too.
   return stages_bytes + std::max(others, (slab_rows - tiles.weight_rows) * kPanelRowBytes);
 }
@@ -74,6 +80,24 @@ int staging_rows(const Descriptor& descriptor, const Tiles& tiles, const Target&
     }
   }
   return 0;
+}
+
+std::string_view slab_objection(const Tiles& tiles) {
+  if (tiles.weight_rows % 16 != 0) return "weight_rows must be a multiple of 16";
+  if (tiles.take_turns != 0 && (tiles.upright == 0 || tiles.warpgroups == 1)) {
+    return "take_turns needs an upright tile of several warpgroups";
+  }
+  const int slabs = tiles.slabs();
+  if (tiles.upright != 0) {
+    if (slabs > 2 || tiles.token_tile != slabs * tiles.warpgroups * kSlabRows) {
+      return "an upright token_tile must give each warpgroup 64 or 128";
+    }
+    if (tiles.spread_pieces != 0) return "an upright tile cannot spread its pieces";
+  } else if (slabs > 2 || slabs * tiles.warpgroups > 4 ||
+             tiles.weight_rows <= (tiles.warpgroups - 1) * slabs * kSlabRows) {
+    return "weight_rows must give each warpgroup from 16 to 128";
+  }
+  return {};
 }
 
 std::string_view cluster_objection(const Descriptor& descriptor, const Tiles& tiles) {
@@ -91,6 +115,10 @@ std::string_view cluster_objection(const Descriptor& descriptor, const Tiles& ti
 }
 
 }  // namespace
+
+int Tiles::slabs() const {
+  return ceil_div(upright != 0 ? token_tile : weight_rows, kSlabRows * warpgroups);
+}
 
 gemm::wgmma::Tiles Tiles::of_products() const {
   return {.token_tile = token_tile,
@@ -112,11 +140,7 @@ std::string_view objection(const Descriptor& descriptor, const Tiles& tiles, con
   if (tiles.token_step % 8 != 0 || tiles.token_tile % tiles.token_step != 0) {
     return "token_step must be a multiple of 8 that divides token_tile";
   }
-  const int slabs = tiles.of_products().slabs();
-  if (tiles.weight_rows % 16 != 0 || slabs > 2 || slabs * tiles.warpgroups > 4 ||
-      tiles.weight_rows <= (tiles.warpgroups - 1) * slabs * kSlabRows) {
-    return "weight_rows must be a multiple of 16 that gives each warpgroup from 16 to 128";
-  }
+  if (const std::string_view reason = slab_objection(tiles); !reason.empty()) return reason;
   if (tiles.depth * operand_bytes(descriptor.shape) % kPanelRowBytes != 0) {
     return "depth must be a multiple of 64, or of 128 for FP8";
   }
@@ -163,13 +187,20 @@ KernelSpec gemm_spec(const Descriptor& descriptor, const Tiles& tiles, const Tar
   KernelSpec spec =
       products_spec(descriptor.shape, tiles.of_products(),
                     registers_of(descriptor, tiles).value_or(gemm::wgmma::Registers{}));
-  spec.entry = clustered ? "dense_gemm_wgmma_cluster" : "dense_gemm_wgmma";
-  spec.template_path = clustered ? "dense_gemm/wgmma_cluster.cu" : "dense_gemm/wgmma.cu";
+  const std::string name =
+      std::string(tiles.upright != 0 ? "upright" : "wgmma") + (clustered ? "_cluster" : "");
+  spec.entry = "dense_gemm_" + name;
+  spec.template_path = "dense_gemm/" + name + ".cu";
+  if (tiles.upright != 0) {
+    spec.wgmma_shapes = {{.n = tiles.weight_rows, .e4m3 = descriptor.shape.is_fp8()}};
+  }
   spec.shared_bytes = shared_bytes(descriptor, tiles, staged);
   std::ranges::move(result_constants(descriptor), std::back_inserter(spec.constants));
   spec.constants.insert(spec.constants.end(),
                         {{"kStagingRows", staged},
                          {"kScaleSteps", tiles.scale_steps},
+                         {"kUpright", tiles.upright != 0},
+                         {"kTakesTurns", tiles.take_turns != 0 && descriptor.shape.is_fp8()},
                          {"kPieceDepth", descriptor.piece_depth()},
                          {"kSpreadsPieces", tiles.spread_pieces != 0},
                          {"kSharesWeights", tiles.multicast == kSharedWeights}});

@@ -24,8 +24,14 @@ struct Tiles {
   int stream_weights = 0;  // weights are read once, so L2 should drop them first
   int band_rows = 0;       // the tokens that stay in L2 while the weights pass
   int scale_steps = 0;     // the stages whose FP8 scales are fetched together
+  int upright = 0;         // the warpgroups divide the tokens into slabs, and not the weights
+  int take_turns = 0;      // upright warpgroups start their FP8 parts in rotation
 
-  // As the main loop sees them.
+  // Of one warpgroup, and the width of each.
+  [[nodiscard]] int slabs() const;
+  [[nodiscard]] int slab_width() const { return upright != 0 ? weight_rows : token_tile; }
+
+  // As the transposed main loop sees them.
   [[nodiscard]] gemm::wgmma::Tiles of_products() const;
 };
 

@@ -1,0 +1,9 @@
+#include "dense_gemm/upright.cuh"
+
+static_assert(kClusterBlocks > 1);
+
+extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    __cluster_dims__(kClusterBlocks, 1, 1)
+        dense_gemm_upright_cluster(const __grid_constant__ WgmmaParams params) {
+  run_gemm<UprightConsumer>(params);
+}
