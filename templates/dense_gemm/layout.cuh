@@ -9,6 +9,7 @@
 #include "gemm/wgmma_stages.cuh"
 #include "gemm/wgmma_store.cuh"
 
+using kiln::dense_gemm::InputScales;
 using kiln::dense_gemm::kScaleBlock;
 using kiln::dense_gemm::Results;
 using kiln::dense_gemm::WgmmaParams;

@@ -160,13 +160,15 @@ TEST_CASE_METHOD(GemmFixture, "every gemm candidate gives a row the same bits",
 TEST_CASE_METHOD(GemmFixture, "gemm's out may be its residual", "[gemm][aliasing]") {
   for (const char* fields : {kFeatures[0], kFeatures[2]}) {
     for (const Subject& each : {scheduled(fields), portable(fields)}) {
-      const Job run = job(*each.operation, {{"tokens", 700}});
-      const LoadedOperation loaded = load(each, each.configs.back());
-      const std::vector<std::uint16_t> apart = run_in_pieces(loaded, run, {0, 700});
-      kiln_gemm_args args = run.args<kiln_gemm_args>();
-      args.out = args.residual;
-      loaded.run(&args, run.workspace.data(), run.workspace.bytes(), {stream()});
-      CHECK((bits_of(*args.out) == apart));
+      for (const Config& config : each.configs) {
+        const Job run = job(*each.operation, {{"tokens", 700}});
+        const LoadedOperation loaded = load(each, config);
+        const std::vector<std::uint16_t> apart = run_in_pieces(loaded, run, {0, 700});
+        kiln_gemm_args args = run.args<kiln_gemm_args>();
+        args.out = args.residual;
+        loaded.run(&args, run.workspace.data(), run.workspace.bytes(), {stream()});
+        CHECK((bits_of(*args.out) == apart));
+      }
     }
   }
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
+#include <string>
 
 #include "ops/dense_gemm/operands.h"
 #include "ops/tile_fields.h"
@@ -32,6 +34,14 @@ constexpr std::array<TileField<Tiles>, 14> kFields = {{
     {"take_turns", &Tiles::take_turns, 0, 1},
 }};
 
+// For FP8's sums of one span, and in an upright tile their factors beyond the first two.
+int span_registers(const gemm::Shape& shape, const Tiles& tiles) {
+  const gemm::wgmma::Tiles products = tiles.of_products();
+  if (tiles.upright == 0 || !shape.is_fp8()) return part_registers(shape, products);
+  const int runs = tiles.weight_rows / std::gcd(tile_outputs(shape, products), kScaleBlock);
+  return tiles.weight_rows / 2 + 2 * (runs - 1);
+}
+
 std::optional<gemm::wgmma::Registers> registers_of(const Descriptor& descriptor,
                                                    const Tiles& tiles) {
   const gemm::Shape& shape = descriptor.shape;
@@ -39,9 +49,8 @@ std::optional<gemm::wgmma::Registers> registers_of(const Descriptor& descriptor,
   const int sets = descriptor.pieces() > 1 && tiles.spread_pieces == 0 ? 2 : 1;
   // The epilogue fetches two rounds of the residual, once the parts' registers are free.
   const int residual = descriptor.residual ? 16 * tiles.slabs() : 0;
-  const int parts = tiles.upright != 0 && shape.is_fp8() ? tiles.weight_rows / 2
-                                                         : part_registers(shape, products);
-  const int sums = sets * tiles.slabs() * tiles.slab_width() / 2 + std::max(parts, residual);
+  const int sums = sets * tiles.slabs() * tiles.slab_width() / 2 +
+                   std::max(span_registers(shape, tiles), residual);
   return share_registers(products, sums, (shape.is_fp8() ? 24 : 32) + (shape.bias ? 8 : 0));
 }
 
