@@ -12,7 +12,7 @@ struct Cut {
   int tile_rows = 0;
   int token_tiles = 0;
   int weight_tiles = 0;
-  double us = 0;  // on an H100
+  double us = 0;  // on an H100, without the launch
 
   [[nodiscard]] int tiles() const { return token_tiles * weight_tiles; }
 };
