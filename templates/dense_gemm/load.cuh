@@ -33,6 +33,7 @@ KILN_DEVICE void produce_weights(const WgmmaParams& params) {
                      step * kStageDepth + panel * kPanelDepth};
   };
   // The kernel ahead may be writing the weights, so only L2 may have them before it ends.
+  constexpr int kEarlyPanels = 4;  // 16 delay the first stage by over 1 us
   const Tile first = Walk{params}.next();
 #pragma unroll 1
   for (int panel = 0; panel < min(kEarlyPanels, kBlockSteps * kPanels); ++panel) {
@@ -83,8 +84,10 @@ KILN_DEVICE void produce_tokens(const WgmmaParams& params) {
 
 KILN_DEVICE void produce_scales(const WgmmaParams& params) {
   wait_for_previous_kernel();
+  u32 slot = 0;
   fill_stages(params, [&](const Tile& tile, int step, const StageRing& ring) {
-    StageScales::copy(params, tile, step, ring.stage);
+    if ((step - first_step()) % kScaleSteps == 0) copy_scales(params, tile, step, slot);
+    slot = (slot + 1) % kScaleSlots;
     ring.full().arrive_after_copies();
   });
   // A thread must not exit with arrivals still owed.

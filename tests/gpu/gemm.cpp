@@ -36,10 +36,16 @@ constexpr std::array kSchedules = {
     R"({"token_tile": 8, "token_step": 8, "weight_rows": 48, "warpgroups": 1, "depth": 256})",
     R"({"token_tile": 48, "token_step": 24, "weight_rows": 64, "warpgroups": 1,
         "spread_pieces": 1})",
-    R"({"token_tile": 32, "token_step": 32, "weight_rows": 224, "spread_pieces": 1})",
+    R"({"token_tile": 32, "token_step": 32, "weight_rows": 224, "spread_pieces": 1,
+        "scale_steps": 4})",
     R"({"token_tile": 96, "token_step": 48, "weight_rows": 112, "multicast": 1})",
     R"({"token_tile": 40, "token_step": 40, "weight_rows": 256, "multicast": 2, "band_rows": 200})",
-    R"({"token_tile": 64, "token_step": 64, "weight_rows": 192, "warpgroups": 3})",
+    R"({"token_tile": 64, "token_step": 64, "weight_rows": 192, "warpgroups": 3,
+        "scale_steps": 8})",
+    R"({"upright": 1, "token_tile": 128, "token_step": 64, "weight_rows": 80, "multicast": 1,
+        "take_turns": 1})",
+    R"({"upright": 1, "token_tile": 256, "token_step": 256, "weight_rows": 64, "multicast": 2,
+        "scale_steps": 8})",
 };
 
 Json descriptor_of(const char* fields) {
@@ -154,13 +160,15 @@ TEST_CASE_METHOD(GemmFixture, "every gemm candidate gives a row the same bits",
 TEST_CASE_METHOD(GemmFixture, "gemm's out may be its residual", "[gemm][aliasing]") {
   for (const char* fields : {kFeatures[0], kFeatures[2]}) {
     for (const Subject& each : {scheduled(fields), portable(fields)}) {
-      const Job run = job(*each.operation, {{"tokens", 700}});
-      const LoadedOperation loaded = load(each, each.configs.back());
-      const std::vector<std::uint16_t> apart = run_in_pieces(loaded, run, {0, 700});
-      kiln_gemm_args args = run.args<kiln_gemm_args>();
-      args.out = args.residual;
-      loaded.run(&args, run.workspace.data(), run.workspace.bytes(), {stream()});
-      CHECK((bits_of(*args.out) == apart));
+      for (const Config& config : each.configs) {
+        const Job run = job(*each.operation, {{"tokens", 700}});
+        const LoadedOperation loaded = load(each, config);
+        const std::vector<std::uint16_t> apart = run_in_pieces(loaded, run, {0, 700});
+        kiln_gemm_args args = run.args<kiln_gemm_args>();
+        args.out = args.residual;
+        loaded.run(&args, run.workspace.data(), run.workspace.bytes(), {stream()});
+        CHECK((bits_of(*args.out) == apart));
+      }
     }
   }
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
+#include <string>
 
 #include "ops/dense_gemm/operands.h"
 #include "ops/tile_fields.h"
@@ -15,7 +17,7 @@ using gemm::wgmma::operand_bytes;
 
 constexpr int kMostStages = 16;
 
-constexpr std::array<TileField<Tiles>, 13> kFields = {{
+constexpr std::array<TileField<Tiles>, 14> kFields = {{
     {"token_tile", &Tiles::token_tile, 8, 256},
     {"token_step", &Tiles::token_step, 8, 256},
     {"weight_rows", &Tiles::weight_rows, 16, 256},
@@ -27,16 +29,28 @@ constexpr std::array<TileField<Tiles>, 13> kFields = {{
     {"spread_pieces", &Tiles::spread_pieces, 0, 1},
     {"stream_weights", &Tiles::stream_weights, 0, 1},
     {"band_rows", &Tiles::band_rows, 8, 1 << 16},
-    {"waiting", &Tiles::waiting, 0, 256},
-    {"early", &Tiles::early, 0, 64},
+    {"scale_steps", &Tiles::scale_steps, 1, 8},
+    {"upright", &Tiles::upright, 0, 1},
+    {"take_turns", &Tiles::take_turns, 0, 1},
 }};
+
+// For FP8's sums of one span, and in an upright tile their factors beyond the first two.
+int span_registers(const gemm::Shape& shape, const Tiles& tiles) {
+  const gemm::wgmma::Tiles products = tiles.of_products();
+  if (tiles.upright == 0 || !shape.is_fp8()) return part_registers(shape, products);
+  const int runs = tiles.weight_rows / std::gcd(tile_outputs(shape, products), kScaleBlock);
+  return tiles.weight_rows / 2 + 2 * (runs - 1);
+}
 
 std::optional<gemm::wgmma::Registers> registers_of(const Descriptor& descriptor,
                                                    const Tiles& tiles) {
   const gemm::Shape& shape = descriptor.shape;
   const gemm::wgmma::Tiles products = tiles.of_products();
   const int sets = descriptor.pieces() > 1 && tiles.spread_pieces == 0 ? 2 : 1;
-  const int sums = sets * products.slabs() * tiles.token_tile / 2 + part_registers(shape, products);
+  // The epilogue fetches two rounds of the residual, once the parts' registers are free.
+  const int residual = descriptor.residual ? 16 * tiles.slabs() : 0;
+  const int sums = sets * tiles.slabs() * tiles.slab_width() / 2 +
+                   std::max(span_registers(shape, tiles), residual);
   return share_registers(products, sums, (shape.is_fp8() ? 24 : 32) + (shape.bias ? 8 : 0));
 }
 
@@ -50,15 +64,18 @@ int shared_bytes(const Descriptor& descriptor, const Tiles& tiles, int staging_r
   const int stages_bytes = tiles.stages * (tiles.weight_rows + tiles.token_tile) * row_bytes;
 
   const int staged_outputs = shape.activation.gated() ? slab_rows / 2 : slab_rows;
-  int others = 2 * staging_rows * (staged_outputs * kElementBytes + 16 * tiles.warpgroups) +
-               tiles.stages * kBarrierBytes;
+  int others = tiles.stages * kBarrierBytes;
+  if (tiles.upright == 0) {
+    others += 2 * staging_rows * (staged_outputs * kElementBytes + 16 * tiles.warpgroups);
+  }
   if (tiles.spread_pieces != 0) {
     others += round_up(tiles.token_tile, 8 * descriptor.pieces()) * slab_rows * kFloatBytes;
   }
   if (shape.is_fp8()) {
-    others += tiles.stages * tiles.depth / kScaleBlock *
-              (round_up(tiles.token_tile, 16) + slab_rows / 8) * kFloatBytes;
+    others += (tiles.stages + tiles.scale_steps - 1) * tiles.depth / kScaleBlock *
+              (round_up(tiles.token_tile, 16) + slab_rows / 8 + 4) * kFloatBytes;
   }
+  if (tiles.upright != 0) return stages_bytes + others;
   // The unused rows of the last slab are read too.
   return stages_bytes + std::max(others, (slab_rows - tiles.weight_rows) * kPanelRowBytes);
 }
@@ -72,6 +89,24 @@ int staging_rows(const Descriptor& descriptor, const Tiles& tiles, const Target&
     }
   }
   return 0;
+}
+
+std::string_view slab_objection(const Tiles& tiles) {
+  if (tiles.weight_rows % 16 != 0) return "weight_rows must be a multiple of 16";
+  if (tiles.take_turns != 0 && (tiles.upright == 0 || tiles.warpgroups == 1)) {
+    return "take_turns needs an upright tile of several warpgroups";
+  }
+  const int slabs = tiles.slabs();
+  if (tiles.upright != 0) {
+    if (slabs > 2 || tiles.token_tile != slabs * tiles.warpgroups * kSlabRows) {
+      return "an upright token_tile must give each warpgroup 64 or 128";
+    }
+    if (tiles.spread_pieces != 0) return "an upright tile cannot spread its pieces";
+  } else if (slabs > 2 || slabs * tiles.warpgroups > 4 ||
+             tiles.weight_rows <= (tiles.warpgroups - 1) * slabs * kSlabRows) {
+    return "weight_rows must give each warpgroup from 16 to 128";
+  }
+  return {};
 }
 
 std::string_view cluster_objection(const Descriptor& descriptor, const Tiles& tiles) {
@@ -89,6 +124,10 @@ std::string_view cluster_objection(const Descriptor& descriptor, const Tiles& ti
 }
 
 }  // namespace
+
+int Tiles::slabs() const {
+  return ceil_div(upright != 0 ? token_tile : weight_rows, kSlabRows * warpgroups);
+}
 
 gemm::wgmma::Tiles Tiles::of_products() const {
   return {.token_tile = token_tile,
@@ -110,17 +149,14 @@ std::string_view objection(const Descriptor& descriptor, const Tiles& tiles, con
   if (tiles.token_step % 8 != 0 || tiles.token_tile % tiles.token_step != 0) {
     return "token_step must be a multiple of 8 that divides token_tile";
   }
-  const int slabs = tiles.of_products().slabs();
-  if (tiles.weight_rows % 16 != 0 || slabs > 2 || slabs * tiles.warpgroups > 4 ||
-      tiles.weight_rows <= (tiles.warpgroups - 1) * slabs * kSlabRows) {
-    return "weight_rows must be a multiple of 16 that gives each warpgroup from 16 to 128";
-  }
+  if (const std::string_view reason = slab_objection(tiles); !reason.empty()) return reason;
   if (tiles.depth * operand_bytes(descriptor.shape) % kPanelRowBytes != 0) {
     return "depth must be a multiple of 64, or of 128 for FP8";
   }
   if (descriptor.pieces() > 1 && descriptor.piece_depth() % tiles.depth != 0) {
     return "depth must divide the pieces of K";
   }
+  if (8 % tiles.scale_steps != 0) return "scale_steps must divide 8";
   if (const std::string_view reason = cluster_objection(descriptor, tiles); !reason.empty()) {
     return reason;
   }
@@ -160,18 +196,23 @@ KernelSpec gemm_spec(const Descriptor& descriptor, const Tiles& tiles, const Tar
   KernelSpec spec =
       products_spec(descriptor.shape, tiles.of_products(),
                     registers_of(descriptor, tiles).value_or(gemm::wgmma::Registers{}));
-  spec.entry = clustered ? "dense_gemm_wgmma_cluster" : "dense_gemm_wgmma";
-  spec.template_path = clustered ? "dense_gemm/wgmma_cluster.cu" : "dense_gemm/wgmma.cu";
+  const std::string name =
+      std::string(tiles.upright != 0 ? "upright" : "wgmma") + (clustered ? "_cluster" : "");
+  spec.entry = "dense_gemm_" + name;
+  spec.template_path = "dense_gemm/" + name + ".cu";
+  if (tiles.upright != 0) {
+    spec.wgmma_shapes = {{.n = tiles.weight_rows, .e4m3 = descriptor.shape.is_fp8()}};
+  }
   spec.shared_bytes = shared_bytes(descriptor, tiles, staged);
   std::ranges::move(result_constants(descriptor), std::back_inserter(spec.constants));
   spec.constants.insert(spec.constants.end(),
                         {{"kStagingRows", staged},
+                         {"kScaleSteps", tiles.scale_steps},
+                         {"kUpright", tiles.upright != 0},
+                         {"kTakesTurns", tiles.take_turns != 0 && descriptor.shape.is_fp8()},
                          {"kPieceDepth", descriptor.piece_depth()},
                          {"kSpreadsPieces", tiles.spread_pieces != 0},
-                         {"kSharesWeights", tiles.multicast == kSharedWeights},
-                         {"kWidestWaiting", tiles.waiting},
-                         {"kEarlyGroups", tiles.waiting / 16},
-                         {"kEarlyPanels", tiles.early}});
+                         {"kSharesWeights", tiles.multicast == kSharedWeights}});
   return spec;
 }
 
