@@ -17,9 +17,9 @@ struct Task {
   int first_column;
 
   KILN_DEVICE explicit Task(const Params& params)
-      : stream(cluster_index() % kStreams),
-        split(cluster_index() / kStreams % params.splits),
-        first_token(first_token_of(cluster_index() / kStreams / params.splits)),
+      : stream(blockIdx.x % kStreams),
+        split(blockIdx.x / kStreams % params.splits),
+        first_token(blockIdx.x / kStreams / params.splits * kTileTokens),
         steps(min(params.split_steps, kHidden / kStepColumns - split * params.split_steps)),
         first_column(split * params.split_steps * kStepColumns) {}
 

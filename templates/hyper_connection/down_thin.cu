@@ -87,17 +87,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   static_assert(kThreads >= kThinTokens * kThinOutputs);
   __shared__ WarpSums of_warps[kWarps];
   const Task task;
-  if (kPrefetch && threadIdx.x < kThinOutputs) {
-    const Element* row = task.weight_row(params, threadIdx.x);
-    if (row != nullptr) prefetch_range_to_l2(row, kHidden * sizeof(Element));
-  }
-  wait_for_previous_kernel();
-  if constexpr (kHandOver == 0) let_next_kernel_start();
+  join_kernel_chain();
 
   Sums sums;
 #pragma unroll 1
   for (int piece = 0; piece < kPieces; piece += kBatch) sums.add_batch(params, task, piece);
-  if constexpr (kHandOver > 0) let_next_kernel_start();
 
   // This thread's share of the block's results.
   const int slot = threadIdx.x / kThinOutputs, row = threadIdx.x % kThinOutputs;

@@ -26,7 +26,6 @@ KILN_DEVICE void load_weights(const TmaParams& params, DownRings& rings) {
                kEvictNormal, column, 0, 0);
     }
   }
-  rings.finish_weights();
 }
 
 KILN_DEVICE void load_tokens(const TmaParams& params, DownRings& rings) {
@@ -43,8 +42,8 @@ KILN_DEVICE void load_tokens(const TmaParams& params, DownRings& rings) {
     tma_load(rings.token_panel(0), params.streams, full, kEvictNormal, task.column(step),
              task.stream, task.first_token);
     if (combines) {
-      tma_load(rings.token_panel(1), params.y, full, kEvictEarly ? kEvictFirst : kEvictNormal,
-               task.column(step), task.first_token, 0);
+      tma_load(rings.token_panel(1), params.y, full, kEvictNormal, task.column(step),
+               task.first_token, 0);
     }
   }
 }
@@ -101,13 +100,13 @@ KILN_DEVICE void project(const Params& params, DownRings& rings) {
     start_product(sums, a, {rings.weight_stage()});
     wgmma_wait<0>();
     pin<kOutputs / 2>(sums);
-    release_weights(rings.weights);
+    rings.weights.release();
   }
   store_sums<kOutputs>(sums, params, task, 0, kRank + kStreams);
   rows.store_squares(params, task);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks, 1, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hyper_connection_down_wgmma(const __grid_constant__ TmaParams params) {
   DownRings rings;
   take_roles([&] { load_weights(params, rings); }, [&] { load_tokens(params, rings); },

@@ -2,7 +2,7 @@
 // panels of tokens, so that neither waits for the other's consumers.
 #pragma once
 
-#include "common/cluster.cuh"
+#include "common/tma.cuh"
 #include "hyper_connection/params.h"
 #include "hyper_connection/tile.cuh"
 
@@ -16,50 +16,32 @@ struct Rings {
   static constexpr u32 kBarriersStart = kTokensStart + kTokenStages * kTokenStageBytes;
   static_assert(kBarriersStart + 16 * (kWeightStages + kTokenStages) == kSharedBytes);
 
-  Ring<kWeightStages> weights{base() + kBarriersStart};
-  Ring<kTokenStages> tokens{base() + kBarriersStart + Ring<kWeightStages>::kBarrierBytes};
+  Ring<kWeightStages> weights{kSharedBase + kBarriersStart};
+  Ring<kTokenStages> tokens{kSharedBase + kBarriersStart + Ring<kWeightStages>::kBarrierBytes};
 
   KILN_DEVICE Rings() {
     if (threadIdx.x == 0) {
-      if constexpr (kClusterBlocks == 1) trap_unless_shared_base_holds();
-      weights.init(1, kClusterBlocks * kConsumerWarps);
+      trap_unless_shared_base_holds();
+      weights.init(1, kConsumerWarps);
       tokens.init(1, kConsumerWarps);
     }
     publish_barriers();
-    if constexpr (kClusterBlocks > 1) cluster_sync();
   }
 
-  static KILN_DEVICE u32 base() {
-    return kClusterBlocks == 1 ? kSharedBase : shared_address(dynamic_shared);
-  }
-
-  KILN_DEVICE u32 weight_stage() const { return base() + weights.stage * kWeightStageBytes; }
+  KILN_DEVICE u32 weight_stage() const { return kSharedBase + weights.stage * kWeightStageBytes; }
 
   KILN_DEVICE u32 token_panel(int panel) const {
-    return base() + kTokensStart + tokens.stage * kTokenStageBytes + panel * kTokenPanelBytes;
+    return kSharedBase + kTokensStart + tokens.stage * kTokenStageBytes + panel * kTokenPanelBytes;
   }
 
-  // Two boxes, `spacing` rows apart in the weight. In a cluster each block loads one, for both.
+  // Two boxes, `spacing` rows apart in the weight. Multicasting them to a pair of blocks was 1%
+  // slower on an H100.
   KILN_DEVICE void load_weights(const TensorMap& map, int box_rows, int column, int row,
                                 int spacing) const {
 #pragma unroll
-    for (int i = 0; i < 2 / kClusterBlocks; ++i) {
-      const int box = i + cluster_rank();
-      const u32 address = weight_stage() + box * box_rows * kPanelRowBytes;
-      if constexpr (kClusterBlocks == 1) {
-        tma_load(address, map, weights.full(), kEvictNormal, column, row + box * spacing, 0);
-      } else {
-        tma_multicast(0b11, address, map, weights.full(), kEvictNormal, column, row + box * spacing,
-                      0);
-      }
-    }
-  }
-
-  // The block must stay while the other may still signal it.
-  KILN_DEVICE void finish_weights() {
-#pragma unroll 1
-    for (int i = 0; kClusterBlocks > 1 && i < kWeightStages; ++i, weights.advance()) {
-      weights.wait_until_empty();
+    for (int box = 0; box < 2; ++box) {
+      tma_load(weight_stage() + box * box_rows * kPanelRowBytes, map, weights.full(), kEvictNormal,
+               column, row + box * spacing, 0);
     }
   }
 
@@ -70,12 +52,6 @@ struct Rings {
     tokens.release();
   }
 };
-
-KILN_DEVICE void release_weights(Ring<kWeightStages>& ring) {
-  if constexpr (kClusterBlocks == 1) return ring.release();
-  if (lane_index() < kClusterBlocks) arrive_in_block(ring.empty(), lane_index());
-  ring.advance();
-}
 
 template <typename LoadWeights, typename LoadTokens, typename Consume>
 KILN_DEVICE void take_roles(LoadWeights load_weights, LoadTokens load_tokens, Consume consume) {

@@ -8,13 +8,6 @@
 constexpr int kPanelSteps = kPanelElements / kMmaDepth;
 constexpr int kTokenPanelBytes = kTileTokens * kPanelRowBytes;
 
-// The blocks of a cluster take neighbouring tiles, and the same weights.
-KILN_DEVICE u32 cluster_index() { return blockIdx.x / kClusterBlocks; }
-KILN_DEVICE u32 cluster_rank() { return blockIdx.x % kClusterBlocks; }
-KILN_DEVICE int first_token_of(u32 tiles_index) {
-  return (tiles_index * kClusterBlocks + cluster_rank()) * kTileTokens;
-}
-
 KILN_DEVICE int first_warp_row() { return threadIdx.x / 32 * 16 % kTileTokens; }
 
 // The first of the lane's two tokens in the tile. The other is 8 further.

@@ -18,9 +18,9 @@ struct UpTask {
 
   KILN_DEVICE explicit UpTask(const Params& params)
       : groups(params.groups),
-        last_step(kHidden / kStepWidth - 1 - cluster_index() % groups),
+        last_step(kHidden / kStepWidth - 1 - blockIdx.x % groups),
         steps(last_step / groups + 1),
-        first_token(first_token_of(cluster_index() / groups)) {}
+        first_token(blockIdx.x / groups * kTileTokens) {}
 
   KILN_DEVICE int column(int step) const { return (last_step - step * groups) * kStepWidth; }
   KILN_DEVICE int token(int half) const { return first_token + accumulator_row() + 8 * half; }

@@ -22,7 +22,6 @@ KILN_DEVICE void load_weights(const TmaParams& params, UpRings& rings) {
       rings.load_weights(params.up_weight, kOutputs / 2, panel * kPanelElements, row, kHidden);
     }
   }
-  rings.finish_weights();
 }
 
 KILN_DEVICE void load_tokens(const TmaParams& params, UpRings& rings) {
@@ -36,8 +35,8 @@ KILN_DEVICE void load_tokens(const TmaParams& params, UpRings& rings) {
     full.arrive_expecting(UpRings::kTokenStageBytes);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      tma_load(rings.token_panel(i), params.streams, full, kEvictEarly ? kEvictFirst : kEvictNormal,
-               task.column(product / 2), product % 2 * 2 + i, task.first_token);
+      tma_load(rings.token_panel(i), params.streams, full, kEvictNormal, task.column(product / 2),
+               product % 2 * 2 + i, task.first_token);
     }
   }
 }
@@ -81,12 +80,12 @@ KILN_DEVICE void multiply(float* logits, u32* a, UpRings& rings, const Turns& tu
     if (panel == kPanels - 1) turns.pass();
     if (panel > 0) {
       wgmma_wait<1>();
-      release_weights(oldest);
+      oldest.release();
     }
   }
   wgmma_wait<0>();
   pin<kN / 2>(logits);
-  release_weights(oldest);
+  oldest.release();
 }
 
 struct NormWeights {
@@ -165,7 +164,7 @@ KILN_DEVICE void mix(const Params& params, UpRings& rings) {
   turns.end();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks, 1, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hyper_connection_up_wgmma(const __grid_constant__ TmaParams params) {
   UpRings rings;
   take_roles([&] { load_weights(params, rings); }, [&] { load_tokens(params, rings); },

@@ -78,7 +78,7 @@ class MixLauncher final : public Launcher {
 
  private:
   [[nodiscard]] int token_tiles(const Params& params) const {
-    return round_up(ceil_div(params.tokens, tiles_.tokens()), tiles_.cluster_blocks);
+    return ceil_div(params.tokens, tiles_.tokens());
   }
 
   void mix_thin(const Params& params, const Stream& stream) const {

@@ -13,6 +13,12 @@ namespace {
 
 constexpr int kActivateThreads = 256;
 
+// That a warp of the thin down projection has the registers to load together.
+int most_pieces(int warps) {
+  if (warps > 12) return 5;
+  return warps > 8 ? 7 : 10;
+}
+
 class HyperConnection final
     : public residual::TokenOperation<Descriptor, kiln_hyper_connection_args> {
  public:
@@ -60,35 +66,26 @@ class HyperConnection final
   [[nodiscard]] std::pair<KernelSpec, KernelSpec> projections(const Tiles& tiles) const {
     if (tiles.schedule == kThin) {
       return {spec("down_thin", 32 * tiles.down_warps,
-                   {{"kMostPieces", tiles.down_warps > 12  ? 5
-                                    : tiles.down_warps > 8 ? 7
-                                                           : 10},
-                    {"kHandOver", tiles.hand_over},
-                    {"kPrefetch", tiles.prefetch == 1}}),
+                   {{"kMostPieces", most_pieces(tiles.down_warps)}}),
               spec("up_thin", 32 * tiles.up_warps, {})};
     }
     const Constant tokens{"kTileTokens", tiles.tokens()};
-    const Constant cluster{"kClusterBlocks", tiles.cluster_blocks};
     if (tiles.schedule == kMma) {
-      return {spec("down_mma", 2 * kWarpgroupThreads, {tokens, cluster}),
-              spec("up_mma", kWarpgroupThreads, {tokens, cluster, {"kColumns", tiles.up_columns}})};
+      return {spec("down_mma", 2 * kWarpgroupThreads, {tokens}),
+              spec("up_mma", kWarpgroupThreads, {tokens, {"kColumns", tiles.up_columns}})};
     }
-    const auto ringed = [&](const char* name, int weight_stages, int token_stages, int evict,
+    const auto ringed = [&](const char* name, int weight_stages, int token_stages,
                             std::initializer_list<int> widths) {
-      KernelSpec kernel = spec(name, (tiles.warpgroups + 1) * kWarpgroupThreads,
-                               {tokens,
-                                cluster,
-                                {"kWeightStages", weight_stages},
-                                {"kTokenStages", token_stages},
-                                {"kEvictEarly", evict != 0}});
+      KernelSpec kernel =
+          spec(name, (tiles.warpgroups + 1) * kWarpgroupThreads,
+               {tokens, {"kWeightStages", weight_stages}, {"kTokenStages", token_stages}});
       for (const int n : widths) kernel.wgmma_shapes.push_back({.n = n, .a_in_registers = true});
       return kernel;
     };
     const int half_rank = parsed().rank / 2;
     return {ringed("down_wgmma", tiles.down_weight_stages, tiles.down_token_stages,
-                   tiles.evict_early & 1, {half_rank, half_rank + kExtraOutputs}),
-            ringed("up_wgmma", tiles.up_weight_stages, tiles.up_token_stages, tiles.evict_early & 2,
-                   {2 * kStepColumns})};
+                   {half_rank, half_rank + kExtraOutputs}),
+            ringed("up_wgmma", tiles.up_weight_stages, tiles.up_token_stages, {2 * kStepColumns})};
   }
 
   [[nodiscard]] std::vector<Config> guesses(residual::TokenBucket bucket,

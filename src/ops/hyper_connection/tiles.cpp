@@ -14,7 +14,7 @@ constexpr int kPanelRowBytes = kStepColumns * kElementBytes;
 constexpr int kStageBarrierBytes = 16;
 
 // The up projection's ring must hold one warpgroup's whole turn, which is five panels at most.
-constexpr std::array<TileField<Tiles>, 15> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 11> kTileFields = {{
     {"schedule", &Tiles::schedule, kMma, kThin},
     {"combine_warps", &Tiles::combine_warps, 1, 16},
     {"split_lanes", &Tiles::split_lanes, 1, 8},
@@ -24,18 +24,13 @@ constexpr std::array<TileField<Tiles>, 15> kTileFields = {{
     {"down_token_stages", &Tiles::down_token_stages, 2, 8},
     {"up_weight_stages", &Tiles::up_weight_stages, 5, 12},
     {"up_token_stages", &Tiles::up_token_stages, 2, 4},
-    {"cluster_blocks", &Tiles::cluster_blocks, 1, 2},
-    {"evict_early", &Tiles::evict_early, 0, 3},
     {"down_warps", &Tiles::down_warps, 8, 16},
     {"up_warps", &Tiles::up_warps, 4, 16},
-    {"hand_over", &Tiles::hand_over, 0, 1},
-    {"prefetch", &Tiles::prefetch, 0, 1},
 }};
 
 // Null if the tiles are legal.
 const char* flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
   if (tiles.schedule == kWgmma && target.arch != "sm_90a") return "wgmma needs sm_90a";
-  if (tiles.schedule != kWgmma && tiles.cluster_blocks > 1) return "only wgmma has clusters";
   if (!std::has_single_bit(static_cast<unsigned>(tiles.split_lanes)) ||
       tiles.up_columns % 16 != 0) {
     return "split_lanes and up_columns must be powers of two";
@@ -104,7 +99,6 @@ std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBuck
                        .down_token_stages = 3,
                        .up_weight_stages = 8,
                        .up_token_stages = 3,
-                       .cluster_blocks = 1,
                        .down_warps = 16,
                        .up_warps = 8};
   Tiles hopper = portable;
@@ -112,9 +106,7 @@ std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBuck
   Tiles thin = portable;
   thin.schedule = kThin;
   if (bucket == residual::kTokens16) return {thin};
-  Tiles paired = hopper;
-  paired.cluster_blocks = 2;
-  std::vector<Tiles> guesses = {hopper, paired, portable};
+  std::vector<Tiles> guesses = {hopper, portable};
   std::erase_if(guesses,
                 [&](const Tiles& tiles) { return flaw_of(descriptor, tiles, target) != nullptr; });
   return guesses;

@@ -27,13 +27,9 @@ struct Tiles {
   int down_token_stages = 0;
   int up_weight_stages = 0;
   int up_token_stages = 0;
-  int cluster_blocks = 0;  // that share the weights
-  int evict_early = 0;
   // kThin.
   int down_warps = 0;
   int up_warps = 0;
-  int hand_over = 0;
-  int prefetch = 0;
 
   // Of one block.
   [[nodiscard]] int tokens() const;
