@@ -17,9 +17,9 @@ struct Task {
   int first_column;
 
   KILN_DEVICE explicit Task(const Params& params)
-      : stream(cluster_index() % kStreams),
-        split(cluster_index() / kStreams % params.splits),
-        first_token(first_token_of(cluster_index() / kStreams / params.splits)),
+      : stream(blockIdx.x % kStreams),
+        split(blockIdx.x / kStreams % params.splits),
+        first_token(blockIdx.x / kStreams / params.splits * kTileTokens),
         steps(min(params.split_steps, kHidden / kStepColumns - split * params.split_steps)),
         first_column(split * params.split_steps * kStepColumns) {}
 
@@ -74,11 +74,12 @@ struct TokenRows {
     }
   }
 
+  template <int kRowLanes = 8>
   KILN_DEVICE void store_squares(const Params& params, const Task& task) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const float sum = sum_lanes<1, 8>(squares[pass]);
-      if (token(task, pass) < params.tokens && threadIdx.x % 8 == 0) {
+      const float sum = sum_lanes<1, kRowLanes>(squares[pass]);
+      if (token(task, pass) < params.tokens && threadIdx.x % kRowLanes == 0) {
         task.partials(params, token(task, pass))[kRank + kStreams] = sum;
       }
     }

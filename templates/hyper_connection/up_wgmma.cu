@@ -22,12 +22,22 @@ KILN_DEVICE void load_weights(const TmaParams& params, UpRings& rings) {
       rings.load_weights(params.up_weight, kOutputs / 2, panel * kPanelElements, row, kHidden);
     }
   }
-  rings.finish_weights();
+}
+
+KILN_DEVICE void prefetch_tokens(const TmaParams& params, const Task& task, int first_step) {
+#pragma unroll 1
+  for (int step = first_step; step < min(first_step + kPrefetchSteps, task.steps); ++step) {
+#pragma unroll
+    for (int stream = 0; stream < kStreams; ++stream) {
+      tma_prefetch(params.streams, task.column(step), stream, task.first_token);
+    }
+  }
 }
 
 KILN_DEVICE void load_tokens(const TmaParams& params, UpRings& rings) {
   const Task task(params.plain);
   prefetch_tensor_map(params.streams);
+  prefetch_tokens(params, task, 0);
   wait_for_previous_kernel();
 #pragma unroll 1
   for (int product = 0; product < 2 * task.steps; ++product, rings.tokens.advance()) {
@@ -36,8 +46,12 @@ KILN_DEVICE void load_tokens(const TmaParams& params, UpRings& rings) {
     full.arrive_expecting(UpRings::kTokenStageBytes);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      tma_load(rings.token_panel(i), params.streams, full, kEvictEarly ? kEvictFirst : kEvictNormal,
-               task.column(product / 2), product % 2 * 2 + i, task.first_token);
+      tma_load(rings.token_panel(i), params.streams, full, kEvictNormal, task.column(product / 2),
+               product % 2 * 2 + i, task.first_token);
+    }
+    if constexpr (kPrefetchSteps > 0) {
+      if (product % (2 * kPrefetchSteps) == 1)
+        prefetch_tokens(params, task, product / 2 + kPrefetchSteps);
     }
   }
 }
@@ -81,12 +95,12 @@ KILN_DEVICE void multiply(float* logits, u32* a, UpRings& rings, const Turns& tu
     if (panel == kPanels - 1) turns.pass();
     if (panel > 0) {
       wgmma_wait<1>();
-      release_weights(oldest);
+      oldest.release();
     }
   }
   wgmma_wait<0>();
   pin<kN / 2>(logits);
-  release_weights(oldest);
+  oldest.release();
 }
 
 struct NormWeights {
@@ -165,7 +179,7 @@ KILN_DEVICE void mix(const Params& params, UpRings& rings) {
   turns.end();
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterBlocks, 1, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hyper_connection_up_wgmma(const __grid_constant__ TmaParams params) {
   UpRings rings;
   take_roles([&] { load_weights(params, rings); }, [&] { load_tokens(params, rings); },
