@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   join_kernel_chain();
 
   const auto claim = [&](int) { return gridDim.x + atomicAdd(&params.queue->claimed, 1); };
-  const int warp = role_index();
+  const int warp = warp_index();
   if (warp < kStateWarps) {
     serve_items(params, blockIdx.x, true, claim, [&](const Share& share, u32& parities) {
       carry_state(warp, params, share, parities);

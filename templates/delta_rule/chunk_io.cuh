@@ -100,26 +100,6 @@ KILN_DEVICE void load_values(const Stage& stage, const Params& params, const Sha
   commit_copies();
 }
 
-// A stage cannot take its next chunk before its last is finished, but L2 can.
-KILN_DEVICE void prefetch_inputs(const Params& params, const Share& share,
-                                 const TokenRange& range) {
-  if constexpr (!kPrefetch) return;
-  constexpr int kLineElements = 64;
-  const int column = lane_index() / kChunkTokens * kLineElements;
-  if (lane_index() % kChunkTokens >= range.count) return;
-  const int token = range.token + lane_index() % kChunkTokens;
-  if (column < kHeadDim) {
-    prefetch_to_l2(at(params.qkv[kQ], token, share.head()) + column);
-    prefetch_to_l2(at(params.qkv[kK], token, share.head()) + column);
-    prefetch_to_l2(at(params.gate, token, share.value_head) + (kHeadDecay ? 0 : column));
-    prefetch_to_l2(at(params.beta, token, share.value_head));
-  }
-  if (column < kColumns) {
-    prefetch_to_l2(at(params.qkv[kV], token, share.value_head) + share.first_column + column);
-    if (kOutNorm != kNoNorm) prefetch_to_l2(at(params.out_gate, token, share.value_head) + column);
-  }
-}
-
 // Channel c and the next, in place. `first` is their offset in a tile's first row.
 KILN_DEVICE void convolve_pair(const Stage& stage, int c, int first, int pitch) {
   const auto word = [&](int row) { return first + row * pitch; };

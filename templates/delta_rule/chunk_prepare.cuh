@@ -122,7 +122,6 @@ KILN_DEVICE void prepare_chunks(const Stage& stage, const Params& params, const 
   for (int chunk = stage.index;; chunk += kStages) {
     const TokenRange range(share.request, chunk);
     const TokenRange next(share.request, chunk + kStages);
-    prefetch_inputs(params, share, next);
     prepare_chunk(stage, params, share, gate, range);
     if (lane_index() == 0) stage.prepared().arrive();
 

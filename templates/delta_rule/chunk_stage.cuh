@@ -16,10 +16,6 @@ static_assert(kThreads == 32 * (kStateWarps + kStages));
 static_assert(kSharedBytes == kLayout.first_stage(kConvTaps) + kAllStages * kStageBytes);
 static_assert(kStages <= kAllStages && 16 * kAllStages <= StageLayout::kBarrierBytes);
 
-KILN_DEVICE int role_index() {
-  return kStateLast ? kThreads / 32 - 1 - warp_index() : warp_index();
-}
-
 template <typename T>
 KILN_DEVICE T& shared_at(int offset) {
   return *reinterpret_cast<T*>(dynamic_shared + offset);

@@ -32,7 +32,6 @@ KILN_DEVICE void send_chunks(const Helper& helper, const Params& params, const S
     if (range.count <= 0) return;
     load_keys(stage, params, share, range);
     load_values(stage, params, share, range);
-    prefetch_inputs(params, share, TokenRange(share.request, chunk + kHelpers));
     prepare_chunk(stage, params, share, gate, range);
     fence_async_proxy();
     __syncwarp();
@@ -87,16 +86,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kTeam
   const auto deal = [](int item) { return item + gridDim.x / kTeamBlocks; };
   if (rank != 0) {
     serve_items(params, team, false, deal, [&](const Share& share, u32& parity) {
-      const int warp = role_index();
+      const int warp = warp_index();
       if (warp < kAllStages) send_chunks({warp * kHelpingBlocks + rank - 1}, params, share, parity);
     });
-  } else if (role_index() < kStateWarps) {
+  } else if (warp_index() < kStateWarps) {
     serve_items(params, team, true, deal, [&](const Share& share, u32& parities) {
-      carry_state(role_index(), params, share, parities);
+      carry_state(warp_index(), params, share, parities);
     });
   } else {
     serve_items(params, team, true, deal, [&](const Share& share, u32& parity) {
-      receive_chunks({role_index() - kStateWarps}, params, share, parity);
+      receive_chunks({warp_index() - kStateWarps}, params, share, parity);
     });
   }
 }

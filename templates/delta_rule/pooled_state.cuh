@@ -14,14 +14,10 @@ struct PooledState {
                (offset_in(params.state, slot, value_head) + row * kHeadDim + column) * kBytes) {}
 
   // kCount neighbours, as one access.
-  template <int kCount, int kHint = 0>
+  template <int kCount>
   KILN_DEVICE void load(float* values, int row, int column) const {
     Floats<kCount> loaded;
-    if constexpr (kFloatState && kHint == 1) {
-      asm volatile("ld.global.cs.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(loaded[0]), "=f"(loaded[1]), "=f"(loaded[2]), "=f"(loaded[3]) : "l"(address(row, column)));
-    } else if constexpr (kFloatState && kHint == 2) {
-      asm volatile("ld.global.L1::no_allocate.L2::256B.v4.f32 {%0,%1,%2,%3}, [%4];" : "=f"(loaded[0]), "=f"(loaded[1]), "=f"(loaded[2]), "=f"(loaded[3]) : "l"(address(row, column)));
-    } else if constexpr (kFloatState) {
+    if constexpr (kFloatState) {
       loaded = Floats<kCount>::load(address(row, column));
     } else {
       loaded = widen(Pairs<kCount>::load(address(row, column)));
@@ -30,17 +26,37 @@ struct PooledState {
     for (int i = 0; i < kCount; ++i) values[i] = loaded[i];
   }
 
-  template <int kCount, int kHint = 0>
+  template <int kCount>
   KILN_DEVICE void store(const float* values, int row, int column) const {
     Floats<kCount> stored;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) stored[i] = values[i];
-    if constexpr (kFloatState && kHint == 1) {
-      asm volatile("st.global.cs.v4.f32 [%4], {%0,%1,%2,%3};" :: "f"(stored[0]), "f"(stored[1]), "f"(stored[2]), "f"(stored[3]), "l"(address(row, column)) : "memory");
-    } else if constexpr (kFloatState) {
+    if constexpr (kFloatState) {
       stored.store(address(row, column));
     } else {
       narrow(stored).store(address(row, column));
+    }
+  }
+
+  // Four neighbours, which L2 then evicts first. That leaves it to the states that were fetched
+  // ahead, and takes a decode of 64 requests from 107 to 96 us on an H100.
+  KILN_DEVICE void load_streaming(float* values, int row, int column) const {
+    if constexpr (kFloatState) {
+      asm volatile("ld.global.cs.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+                   : "l"(address(row, column)));
+    } else {
+      load<4>(values, row, column);
+    }
+  }
+
+  KILN_DEVICE void store_streaming(const float* values, int row, int column) const {
+    if constexpr (kFloatState) {
+      asm volatile("st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address(row, column)),
+                   "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+                   : "memory");
+    } else {
+      store<4>(values, row, column);
     }
   }
 

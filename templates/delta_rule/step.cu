@@ -8,13 +8,12 @@
 #include "delta_rule/pooled_state.cuh"
 
 constexpr int kRowLanes = 8;
-constexpr int kColumns = kValueDim / kStepSplits;
-constexpr int kRows = kColumns * kRowLanes / kThreads;  // of one thread
+constexpr int kRows = kValueDim * kRowLanes / kThreads;  // of one thread
 constexpr int kRowShare = kHeadDim / kRowLanes;          // key channels of one thread
-constexpr int kChannels = 2 * kHeadDim + kColumns;
+constexpr int kChannels = 2 * kHeadDim + kValueDim;
 constexpr int kStagedTokens = 1 + kDraftTokens;
 constexpr int kRowStep = kThreads / kRowLanes;
-static_assert(kRows * kThreads == kColumns * kRowLanes);
+static_assert(kRows * kThreads == kValueDim * kRowLanes);
 
 struct alignas(16) StagedToken {
   float channels[kChannels];  // q, k and v
@@ -64,8 +63,9 @@ struct State {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
-      for (int i = 0; i < kRowShare; i += 4)
-        pooled.load<4, kPolicy % 4>(rows[r] + i, r * kRowStep, i * kRowLanes);
+      for (int i = 0; i < kRowShare; i += 4) {
+        pooled.load_streaming(rows[r] + i, r * kRowStep, i * kRowLanes);
+      }
     }
   }
 
@@ -74,7 +74,7 @@ struct State {
     for (int r = 0; r < kRows; ++r) {
 #pragma unroll
       for (int i = 0; i < kRowShare; i += 4) {
-        pooled.store<4, kPolicy / 4>(rows[r] + i, r * kRowStep, i * kRowLanes);
+        pooled.store_streaming(rows[r] + i, r * kRowStep, i * kRowLanes);
       }
     }
   }
@@ -221,7 +221,7 @@ KILN_DEVICE void stage_tokens(StagedToken* staged, const Params& params, const S
 
 // A chunk of one staged token's output. What its norm needs is fetched ahead.
 struct OutputChunk {
-  static constexpr int kLanes = kColumns / kChunkElements;
+  static constexpr int kLanes = kValueDim / kChunkElements;
   static_assert(kStagedTokens * kLanes <= kThreads);
 
   int t = min(fresh_thread_index() / kLanes, kStagedTokens);
@@ -252,13 +252,12 @@ struct OutputChunk {
           row, load_chunk_if(exists, at(params.out_gate, token, share.value_head) + column),
           load_chunk_if(exists, params.norm_weight + column), params.norm_eps);
     }
-    store_chunk_if(exists, at(params.out, token, share.value_head) + share.first_column + column, bits);
+    store_chunk_if(exists, at(params.out, token, share.value_head) + column, bits);
   }
 };
 
 KILN_DEVICE Share share_of(const Params& params, int block) {
-  const int head = block / kStepSplits;
-  return {Request(params.batch, head / kValueHeads), head % kValueHeads, block % kStepSplits * kColumns};
+  return {Request(params.batch, block / kValueHeads), block % kValueHeads};
 }
 
 // For one warp. Memory then stays busy while blocks stage and compute, which two blocks on an SM
@@ -268,8 +267,8 @@ KILN_DEVICE void prefetch_share(const Params& params, const Share& share) {
   if (!request.goes_in_steps(params.batch)) return;
   const int lane = lane_index();
   if (lane == 0 && request.has_state) {
-    prefetch_range_to_l2(PooledState(params, request.slot, share.value_head, share.first_column, 0).origin,
-                         kColumns * kHeadDim * PooledState::kBytes);
+    prefetch_range_to_l2(PooledState(params, request.slot, share.value_head, 0, 0).origin,
+                         kValueDim * kHeadDim * PooledState::kBytes);
   }
   if (lane < request.accepted) {
     prefetch_range_to_l2(Draft(params, share, lane).decays, kChannels * sizeof(float));
@@ -294,7 +293,7 @@ KILN_DEVICE void serve(const Params& params, const Share& share) {
   const Request& request = share.request;
   if (!request.goes_in_steps(params.batch)) return;
 
-  const PooledState pooled(params, request.slot, share.value_head, share.first_column + state_row(0), key_channel(0));
+  const PooledState pooled(params, request.slot, share.value_head, state_row(0), key_channel(0));
   State state;
   if (request.has_state) state.load(pooled);
 
@@ -309,7 +308,7 @@ KILN_DEVICE void serve(const Params& params, const Share& share) {
     __syncthreads();
     const int end = min(first + kStagedTokens, request.length);
     if constexpr (kConvTaps > 0) {
-      if (end == request.length) advance_conv_state<kColumns>(params, share);
+      if (end == request.length) advance_conv_state<kValueDim>(params, share);
     }
     if (first == 0 && request.committed() == 0) state.store(pooled);
 #pragma unroll 1

@@ -93,8 +93,7 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, std::size_t bucket,
                      .step_blocks = 2,
                      .step_ahead = 128,
                      .stages = stages_for(descriptor, descriptor.value_dim, target),
-                     .unroll = 1,
-                     .prefetch = 0};
+                     .unroll = 1};
   // Many requests may be one prompt among decodes.
   const std::span<const PromptBucket> prompts = prompt_buckets(descriptor);
   const bool has_few_requests = bucket != kSteps && bucket < prompts.size();

@@ -57,7 +57,6 @@ class DeltaRuleLauncher final : public Launcher {
                     std::span<const Kernel> kernels, int sm_count)
       : descriptor_(descriptor),
         wide_blocks_(tiles.wide_blocks),
-        step_splits_(tiles.step_splits),
         kernels_(kernels.begin(), kernels.end()),
         sm_count_(sm_count) {}
 
@@ -74,7 +73,7 @@ class DeltaRuleLauncher final : public Launcher {
         kernels_[kWideChunk].launch(std::min(heads, wide_heads()) * wide_blocks_, &params, stream);
       }
     }
-    kernels_[kStep].launch(heads * step_splits_, &params, stream);
+    kernels_[kStep].launch(heads, &params, stream);
   }
 
  private:
@@ -121,7 +120,6 @@ class DeltaRuleLauncher final : public Launcher {
 
   Descriptor descriptor_;
   int wide_blocks_;
-  int step_splits_;
   std::vector<Kernel> kernels_;
   int sm_count_;
 };

@@ -11,16 +11,12 @@ namespace {
 
 constexpr int kMostStages = StageLayout::kBarrierBytes / 16;
 
-constexpr std::array<TileField<Tiles>, 12> kFields = {{
+constexpr std::array<TileField<Tiles>, 8> kFields = {{
     {"step_ahead", &Tiles::step_ahead, 0, 1024},
-    {"step_policy", &Tiles::step_policy, 0, 7},
-    {"step_splits", &Tiles::step_splits, 1, 8},
-    {"state_last", &Tiles::state_last, 0, 1},
     {"step_threads", &Tiles::step_threads, 128, 1024},
     {"step_blocks", &Tiles::step_blocks, 1, 8},
     {"stages", &Tiles::stages, 3, kMostStages},
     {"unroll", &Tiles::unroll, 1, 8},
-    {"prefetch", &Tiles::prefetch, 0, 1},
     {"wide_blocks", &Tiles::wide_blocks, 1, 4},
     {"wide_team", &Tiles::wide_team, 0, 1},
     {"wide_stages", &Tiles::wide_stages, 3, kMostStages},
@@ -85,10 +81,9 @@ KernelSpec chunk_spec(const Descriptor& descriptor, const Tiles& tiles, const Ch
                                               {"kValueSplits", shape.value_splits},
                                               {"kTeamBlocks", shape.team_blocks},
                                               {"kStages", shape.stages},
-                                              {"kStateLast", tiles.state_last != 0},
+
                                               {"kAllStages", all_stages},
-                                              {"kUnroll", tiles.unroll},
-                                              {"kPrefetch", tiles.prefetch != 0}})};
+                                              {"kUnroll", tiles.unroll}})};
 }
 
 std::string flaw_of(const Descriptor& descriptor, const ChunkShape& shape, const Target& target) {
@@ -157,7 +152,7 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
        .threads = tiles.step_threads,
        .shared_bytes = step_shared_bytes(descriptor),
        .constants = constants(
-           descriptor, {{"kPolicy", tiles.step_policy}, {"kStepSplits", tiles.step_splits}, {"kBlocksPerSm", tiles.step_blocks}, {"kBlocksAhead", tiles.step_ahead}})},
+           descriptor, {{"kBlocksPerSm", tiles.step_blocks}, {"kBlocksAhead", tiles.step_ahead}})},
       chunk_spec(descriptor, tiles, {.stages = tiles.stages}, target)};
   if (tiles.wide_blocks > 1)
     specs.push_back(chunk_spec(descriptor, tiles, wide_shape(tiles), target));

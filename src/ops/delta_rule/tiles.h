@@ -14,12 +14,8 @@ struct Tiles {
   int step_threads = 0;
   int step_blocks = 0;  // on an SM, which caps the step kernel's registers
   int step_ahead = 0;   // each of its blocks fetches into L2 for the one this much later
-  int step_policy = 0;
-  int step_splits = 1;
-  int state_last = 0;
-  int stages = 0;    // chunks that a block of the chunk kernel holds, with a warp for each
-  int unroll = 0;    // of a stage's loop over the key channels
-  int prefetch = 0;  // a stage's next chunk, into L2
+  int stages = 0;       // chunks that a block of the chunk kernel holds, with a warp for each
+  int unroll = 0;       // of a stage's loop over the key channels
   // A second chunk kernel serves batches that would leave SMs idle, unless wide_blocks is 1.
   int wide_blocks = 0;  // for each value head
   int wide_team = 0;    // 1: they form a cluster and share out the chunks. 0: the value channels
