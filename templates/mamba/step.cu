@@ -2,7 +2,6 @@
 // reading and writing the state, which stays in registers between a request's tokens.
 //
 // kLanes neighbouring lanes share kRows neighbouring channels, of one head in Mamba-2.
-#include "common/memory.cuh"
 #include "mamba/recurrence.cuh"
 
 constexpr int kVectorValues = kFloatState ? 4 : 8;
@@ -98,19 +97,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   join_kernel_chain();
   const int channel = blockIdx.x % kBlocksAcross * kBlockChannels + threadIdx.x / kLanes * kRows;
   if (channel >= kChannels) return;
-  if constexpr (kIdea & 1) {
-    prefetch_to_l2(params.a + (kMamba1 ? channel * kStateDim + column_of(0) : channel / kHeadDim));
-    if (params.batch.q_starts == nullptr) {
-      const int row = blockIdx.x / kBlocksAcross;
-      prefetch_to_l2(row_of(params.x, row) + channel);
-      prefetch_to_l2(row_of(params.dt, row) + channel / kHeadDim * params.dt_head_stride);
-      prefetch_to_l2(row_of(params.b, row) + channel / kGroupChannels * kStateDim + column_of(0));
-      prefetch_to_l2(row_of(params.c, row) + channel / kGroupChannels * kStateDim + column_of(0));
-      if (kGate) prefetch_to_l2(row_of(params.z, row) + channel);
-    }
-    prefetch_to_l2(params.dt_bias + channel / kHeadDim);
-    prefetch_to_l2(params.skip + channel / kHeadDim);
-  }
   const StateRequest request = load_state_request(params.batch, blockIdx.x / kBlocksAcross);
   if (request.length() == 0 || request.length() > params.longest_stepped) return;
 
@@ -124,12 +110,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   if (request.has_state) {
 #pragma unroll
     for (int i = 0; i < kRows * kVectors; ++i) {
-      if constexpr ((kIdea & 2) && kFloatState) {
-        const float4 v = __ldcs(static_cast<const float4*>(pooled.address(offset(i))));
-        state[i / kVectors][i % kVectors] = {{v.x, v.y, v.z, v.w}};
-      } else {
-        state[i / kVectors][i % kVectors] = pooled.load<kVectorValues>(offset(i));
-      }
+      state[i / kVectors][i % kVectors] = pooled.load<kVectorValues>(offset(i));
     }
   }
 
@@ -143,11 +124,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
 #pragma unroll
   for (int i = 0; i < kRows * kVectors; ++i) {
-    const Vector& v = state[i / kVectors][i % kVectors];
-    if constexpr ((kIdea & 4) && kFloatState) {
-      __stcs(static_cast<float4*>(pooled.address(offset(i))), float4{v[0], v[1], v[2], v[3]});
-    } else {
-      pooled.store(offset(i), v);
-    }
+    pooled.store_streaming(offset(i), state[i / kVectors][i % kVectors]);
   }
 }

@@ -22,7 +22,7 @@ KernelSpec spec_of(const Descriptor& descriptor, const std::string& name, int th
 
 KernelSpec step_spec(const Descriptor& descriptor, const StepTiles& tiles) {
   return spec_of(descriptor, "step", 32 * tiles.warps,
-                 {{"kLanes", step_lanes(descriptor, tiles)}, {"kRows", tiles.rows}, {"kIdea", tiles.idea}});
+                 {{"kLanes", step_lanes(descriptor, tiles)}, {"kRows", tiles.rows}});
 }
 
 KernelSpec scan_spec(const Descriptor& descriptor, const Tiles& tiles, Pass pass) {

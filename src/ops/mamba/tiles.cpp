@@ -9,8 +9,7 @@
 namespace kiln::mamba {
 namespace {
 
-constexpr std::array<TileField<StepTiles>, 4> kStepFields = {{
-    {"idea", &StepTiles::idea, 0, 7},
+constexpr std::array<TileField<StepTiles>, 3> kStepFields = {{
     {"warps", &StepTiles::warps, 4, 16},
     {"rows", &StepTiles::rows, 2, 16},
     {"vectors", &StepTiles::vectors, 1, 8},

@@ -14,7 +14,6 @@ struct StepTiles {
   int warps = 0;
   int rows = 0;     // channels of one thread
   int vectors = 0;  // 16-byte parts of a channel's state that a thread takes, at least
-  int idea = 0;
 };
 
 // templates/mamba/scan.cu: Mamba-1.
