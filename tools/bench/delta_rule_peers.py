@@ -42,7 +42,7 @@ class Batch:
     @torch.inference_mode()
     def run(self, value_major: bool, in_chunks: bool) -> tuple[Tensor, Tensor]:
         """The output and the final state. A decode also advances the windows."""
-        from fla.modules.fused_norm_gate import rms_norm_gated
+        from fla.modules.norm.fused_norm_gate import rms_norm_gated
         from fla.ops import gated_delta_rule, kda
 
         options: dict[str, Any] = {}
@@ -73,7 +73,7 @@ class Batch:
         return out, state
 
     def _convolve(self, part: int) -> Tensor:
-        from fla.modules.convolution import causal_conv1d, causal_conv1d_update
+        from fla.modules.causal_conv1d import causal_conv1d, causal_conv1d_update
 
         x, weight, window = self.qkv[part], self.conv_weights[part], self.windows[part]
         if not self.taps:
