@@ -115,14 +115,14 @@ KILN_DEVICE void accept(State& state, const Draft& draft) {
 KILN_DEVICE void take_token(State& state, StagedToken& token, float scale, bool is_draft,
                             const Draft& draft) {
   const KeyVector decays(token.decays);
-  if (is_draft && threadIdx.x < kRowLanes) decays.store(draft.decays);
+  if (is_draft && fresh_thread_index() < kRowLanes) decays.store(draft.decays);
   state.decay(decays);
 
   KeyVector key(token.channels + kHeadDim);
   const float inverse_norm = key.inverse_norm();
 #pragma unroll
   for (float& value : key.values) value *= inverse_norm;
-  if (is_draft && threadIdx.x < kRowLanes) key.store(draft.key());
+  if (is_draft && fresh_thread_index() < kRowLanes) key.store(draft.key());
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
     const float value = token.channels[2 * kHeadDim + state_row(r)];
@@ -256,8 +256,8 @@ struct OutputChunk {
   }
 };
 
-KILN_DEVICE Share share_of(const Params& params, int block) {
-  return {Request(params.batch, block / kValueHeads), block % kValueHeads};
+KILN_DEVICE Share share_of(const Params& params, u32 block) {
+  return {Request(params.batch, int(block / kValueHeads)), int(block % kValueHeads)};
 }
 
 // For one warp. Memory then stays busy while blocks stage and compute, which two blocks on an SM
@@ -330,10 +330,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   // run beside it, and only the last holds the chain.
   const bool beside_chunks = params.batch.has_chunk_kernel;
   if (!beside_chunks) join_kernel_chain();
-  const Share share = share_of(params, blockIdx.x);
   if (kBlocksAhead > 0 && threadIdx.x < 32 && blockIdx.x + kBlocksAhead < gridDim.x) {
     prefetch_share(params, share_of(params, blockIdx.x + kBlocksAhead));
   }
-  serve(params, share);
+  serve(params, share_of(params, blockIdx.x));
   if (beside_chunks && blockIdx.x == gridDim.x - 1) join_kernel_chain();
 }
