@@ -20,6 +20,39 @@ KILN_DEVICE Row load_row_if(bool condition, const Element* source) {
   return condition ? Row::load(source) : Row{};
 }
 
+// Weights of either type, as they are stored. Nothing waits for them until they are widened.
+template <int kCount>
+class StoredWeights {
+ public:
+  KILN_DEVICE StoredWeights(const Weights& weights, int first) : is_float_(weights.is_float) {
+    if (weights.data == nullptr) return;
+    const Element* source = static_cast<const Element*>(weights.data) + (is_float_ ? 2 : 1) * first;
+    halves_[0] = Pairs<kCount>::load(source);
+    if (is_float_) halves_[1] = Pairs<kCount>::load(source + kCount);
+  }
+
+  KILN_DEVICE Floats<kCount> widened() const {
+    Floats<kCount> floats = widen(halves_[0]);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (is_float_) floats[i] = __uint_as_float(halves_[2 * i / kCount][i % (kCount / 2)]);
+    }
+    return floats;
+  }
+
+ private:
+  Pairs<kCount> halves_[2] = {};
+  bool is_float_;
+};
+
+struct StoredFilter {
+  StoredWeights<kChunkElements * kTaps> weights;
+  StoredWeights<kChunkElements> bias;
+
+  KILN_DEVICE StoredFilter(const Params& params, int channel)
+      : weights(params.weight, channel * kTaps), bias(params.bias, channel) {}
+};
+
 struct Filter {
   Floats<kChunkElements * kTaps> weights;
   Floats<kChunkElements> bias{};
@@ -28,6 +61,9 @@ struct Filter {
       : weights(load_weights<kChunkElements * kTaps>(params.weight, channel * kTaps)) {
     if (params.bias.data != nullptr) bias = load_weights<kChunkElements>(params.bias, channel);
   }
+
+  KILN_DEVICE explicit Filter(const StoredFilter& stored)
+      : weights(stored.weights.widened()), bias(stored.bias.widened()) {}
 
   // `window` has kTaps rows, oldest first.
   KILN_DEVICE Row apply(const Row* window) const {
@@ -47,6 +83,14 @@ struct Filter {
     return narrow(sums);
   }
 };
+
+KILN_DEVICE auto fetch_filter(const Params& params, int channel) {
+  if constexpr (kLateWidening) {
+    return StoredFilter(params, channel);
+  } else {
+    return Filter(params, channel);
+  }
+}
 
 // A thread's channels of one slot, as kPast rows.
 class State {
@@ -95,7 +139,7 @@ class State {
 
 KILN_DEVICE void convolve_request_start(const Params& params, int index, int channel) {
   if (channel >= kChannels) return;
-  const Filter filter(params, channel);
+  const auto fetched = fetch_filter(params, channel);
   const StateRequest request = load_state_request(params.batch, index);
   if (request.length() == 0) return;
 
@@ -109,6 +153,7 @@ KILN_DEVICE void convolve_request_start(const Params& params, int index, int cha
   }
   const State state(params, request.slot, channel);
   if (request.has_state) state.load(rows);
+  const Filter filter(fetched);
 
 #pragma unroll
   for (int i = 0; i < kPast; ++i) {
@@ -119,6 +164,20 @@ KILN_DEVICE void convolve_request_start(const Params& params, int index, int cha
     for (int past = 0; past < kPast; ++past) latest[past] = rows[i + 1 + past];
   }
   state.store(latest);
+}
+
+// A request of one token needs fewer registers, so that more blocks run at once.
+KILN_DEVICE void convolve_decode(const Params& params, int token, int channel) {
+  if (channel >= kChannels) return;
+  Row window[kTaps] = {};
+  window[kPast] = Row::load(row_of(params.x, token) + channel);
+  const auto fetched = fetch_filter(params, channel);
+  const StateRequest request = load_state_request(params.batch, token);
+  if (request.length() == 0) return;
+  const State state(params, request.slot, channel);
+  if (request.has_state) state.load(window);
+  state.store(window + 1);
+  Filter(fetched).apply(window).store(row_of(params.out, token) + channel);
 }
 
 // Whether `token` has kPast tokens of its own request before it.
@@ -137,10 +196,11 @@ KILN_DEVICE void convolve_tile(const Params& params, int first, int channel) {
     rows[i] = load_row_if(channel < kChannels && u32(token) < u32(params.batch.tokens),
                           row_of(params.x, token) + channel);
   }
-  const Filter filter(params, min(channel, kChannels - kChunkElements));
+  const auto fetched = fetch_filter(params, min(channel, kChannels - kChunkElements));
   const u32 inner =
       __ballot_sync(kAllLanes, is_inner_token(params.batch, first + lane_index() % kTileTokens));
   if (inner == 0 || channel >= kChannels) return;
+  const Filter filter(fetched);
 #pragma unroll
   for (int i = 0; i < kTileTokens; ++i) {
     const Row result = filter.apply(rows + i);
@@ -153,7 +213,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   join_kernel_chain();
   const int channel = (blockIdx.x % kBlocksAcross * kThreads + threadIdx.x) * kChunkElements;
   const int task = blockIdx.x / kBlocksAcross;
-  if (task < params.batch.requests) {
+  if constexpr (kDecodesOnly) {
+    convolve_decode(params, task, channel);
+  } else if (task < params.batch.requests) {
     convolve_request_start(params, task, channel);
   } else {
     convolve_tile(params, (task - params.batch.requests) * kTileTokens, channel);
