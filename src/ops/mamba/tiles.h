@@ -14,7 +14,6 @@ struct StepTiles {
   int warps = 0;
   int rows = 0;     // channels of one thread
   int vectors = 0;  // 16-byte parts of a channel's state that a thread takes, at least
-  int idea = 0;
 };
 
 // templates/mamba/scan.cu: Mamba-1.
@@ -24,6 +23,8 @@ struct ScanTiles {
   int lane_channels = 0;
   int tile_tokens = 0;
   int burst_tokens = 0;
+  int polynomial_period = 0;  // one exponential in so many spares the special function unit
+  int spans = 0;              // that cut the prompts. 0: the cost model chooses
 };
 
 // templates/mamba/chunk_scan.cu: Mamba-2.
