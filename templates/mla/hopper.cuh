@@ -19,7 +19,7 @@ static_assert(kScorerRegisters + 2 * kAccumulatorRegisters == 3 * 168);
 constexpr int kGroupColumns = kValueDim / 2;
 
 // Then a segment's result is written while all three stages of the next one load.
-constexpr bool kRefillsFirst = kSparse && (kTrial & 1) == 0;
+constexpr bool kRefillsFirst = kSparse;
 
 // Under multicast both blocks' loads write the stage, so both are told.
 KILN_DEVICE void release_stage(StageRing& stages) {

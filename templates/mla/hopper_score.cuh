@@ -74,7 +74,7 @@ struct Scorer {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         lane = fresh_lane();
-        multiply(step > 0 && lane == 0, step == 0, scale);
+        multiply(step > 0 && lane == 0);
         mask(step);
         weigh();
         stages.advance();
@@ -154,14 +154,7 @@ struct Scorer {
     arrive_if(lane == 0, scored(stages.stage));
     stages.advance();
 
-    if constexpr (kQNorm && (kTrial & 2) == 0) fold_norm_into_scales(rope);
-    if constexpr (kQNorm && (kTrial & 2) != 0) {
-      FloatSquareSums squares;
-#pragma unroll
-      for (int step = 0; step < kRopeSteps; ++step) squares.add(rope + 4 * step);
-      row_scales[0] = squares.sums[0] + squares.sums[2];
-      row_scales[1] = squares.sums[1] + squares.sums[3];
-    }
+    if constexpr (kQNorm) fold_norm_into_scales(rope);
     if constexpr (kRotates) {
       const Angle angle = stored.widen(params);
       if (kUnrotateOut && warp == 0) shared().queries.angles[number % 2][lane] = angle;
@@ -192,7 +185,7 @@ struct Scorer {
   }
 
   // `hands_over`: this lane has yet to announce the previous step's probabilities.
-  KILN_DEVICE void multiply(bool hands_over, bool first, float scale) {
+  KILN_DEVICE void multiply(bool hands_over) {
     stages.wait_until_full();
     fence_async_proxy();  // for what cp.async wrote
 
@@ -216,17 +209,6 @@ struct Scorer {
       Wgmma<kKeys, true, false>::run(scores, q + 4 * step, keys.along_rows(step), true);
     }
     wgmma_commit();
-    if (kQNorm && (kTrial & 2) != 0 && first) {
-      FloatSquareSums squares;
-#pragma unroll
-      for (int step = 0; step < kHeldSteps; ++step) squares.add(q + 4 * step);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float sum = row_scales[half] + squares.sums[half] + squares.sums[half + 2];
-        sum += __shfl_xor_sync(kAllLanes, sum, 1);
-        row_scales[half] = normed_scale(params, scale, sum + __shfl_xor_sync(kAllLanes, sum, 2));
-      }
-    }
     wgmma_wait<0>();
     pin<kScores>(scores);
   }

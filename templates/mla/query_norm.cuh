@@ -31,15 +31,3 @@ KILN_DEVICE float normed_scale(const Params& params, float scale, float square_s
   const float mean_square = square_sum * (1.0f / (kLatentDim + kRopeDim));
   return fmaxf(scale * rsqrtf(mean_square + params.q_norm_eps), 0x1p-126f);
 }
-
-struct FloatSquareSums {
-  float sums[4] = {};
-
-  KILN_DEVICE void add(const u32* pairs) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float2 values = unpack(pairs[i]);
-      sums[i] = __fmaf_rn(values.y, values.y, __fmaf_rn(values.x, values.x, sums[i]));
-    }
-  }
-};

@@ -10,7 +10,7 @@
 namespace kiln::mla {
 namespace {
 
-constexpr std::array<TileField<Tiles>, 9> kFields = {{
+constexpr std::array<TileField<Tiles>, 8> kFields = {{
     {"wgmma", &Tiles::wgmma, 0, 1},
     {"team_blocks", &Tiles::team_blocks, 1, 16},
     {"portable_rows", &Tiles::portable_rows, 16, 32},
@@ -19,7 +19,6 @@ constexpr std::array<TileField<Tiles>, 9> kFields = {{
     {"multicast", &Tiles::multicast, 0, 1},
     {"evict_first", &Tiles::evict_first, 0, 1},
     {"hand_over_step", &Tiles::hand_over_step, 0, 30},
-    {"trial", &Tiles::trial, 0, 255},
 }};
 
 // Of a stage, for each key: its values, then its rope part or its probabilities.
@@ -94,7 +93,6 @@ KernelSpec hopper_spec(const Descriptor& descriptor, const Tiles& tiles) {
                                          {"kStages", kHopperStages},
                                          {"kBoxKeys", box_keys(descriptor)},
                                          {"kMulticast", tiles.paired()},
-                                         {"kTrial", tiles.trial},
                                          {"kHandOverStep", tiles.hand_over_step}}),
           .wgmma_shapes = {{.n = kHopperTile},
                            {.n = kHopperTile, .a_in_registers = true},

@@ -26,7 +26,6 @@ struct Tiles {
   int evict_first = 1;  // from L2, of keys that TMA loads for just one team
   // P V may start once this many of the next step's last 31 Q K' products have been issued.
   int hand_over_step = 24;
-  int trial = 0;
 
   [[nodiscard]] int rows() const { return wgmma != 0 ? kHopperTile : portable_rows; }
   [[nodiscard]] bool paired() const { return wgmma != 0 && multicast != 0; }
