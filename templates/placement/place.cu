@@ -1,7 +1,8 @@
 // Makes the plan, and sends one tile of this rank's pairs to their rows. Planning is a chain of
 // dependent picks, so repeating it in every block costs nothing and spares a launch.
 #include "common/memory.cuh"
-#include "placement/plan.cuh"
+#include "placement/buffers.cuh"
+#include "placement/destination.cuh"
 
 struct Shared {
   Plan plan;
@@ -129,7 +130,8 @@ KILN_DEVICE void write_groups(Shared& shared, const Params& params) {
   });
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
+// Told of no count of blocks, ptxas would spill to make room for two on an SM.
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
     placement_place(const __grid_constant__ Params params) {
   __shared__ Shared shared;
   Plan& plan = shared.plan;
@@ -171,8 +173,14 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (int rank = warp; rank < kRanks; rank += kWarps) fill_quotas(plan, rank);
     __syncthreads();
   }
-#pragma unroll 1
-  for (int rank = warp; rank < kRanks; rank += kWarps) lay_out_buffer(plan, params, rank);
+  if constexpr (kDropWorkers) {
+    for_each_index<kExperts>([&](int expert, int) {
+      const int dropped = drop_earlier_workers(plan, expert, shared.first_numbers[expert]);
+      shared.first_numbers[expert] -= dropped;
+      shared.end_numbers[expert] -= dropped;
+    });
+  }
+  lay_out_buffers(plan, params);
   __syncthreads();
 
 #pragma unroll

@@ -1,4 +1,4 @@
-// A short list in a warp's registers, from which a greedy loop picks in two warp-wide steps.
+// A short list in a warp's registers, from which a greedy loop picks.
 #pragma once
 
 #include "common/threads.cuh"
@@ -9,6 +9,7 @@ struct Pick {
   int index;     // of the list, in that lane
 };
 
+// A pick is a reduction and a vote.
 template <int kCount>
 struct WarpList {
   // Consecutive entries, so that the lowest lane with a value has its lowest index.
@@ -30,6 +31,10 @@ struct WarpList {
   // Of equal values, both pick the first.
   KILN_DEVICE Pick largest() const { return pick<true>(); }
   KILN_DEVICE Pick least() const { return pick<false>(); }
+
+  static KILN_DEVICE u32 index_in_every_lane(const Pick& pick) {
+    return __reduce_or_sync(kAllLanes, pick.is_mine ? pick.index : 0);
+  }
 
   KILN_DEVICE void set(const Pick& pick, int value) {
 #pragma unroll
@@ -59,3 +64,73 @@ struct WarpList {
     return {best, holders == 1u << lane_index(), index};
   }
 };
+
+// The same list, for values that leave room for their index in a word. A pick is one reduction.
+template <int kCount>
+struct KeyedList {
+  using Plain = WarpList<kCount>;
+  static constexpr int kLaneEntries = Plain::kLaneEntries;
+  static constexpr int kIndexBits = [] {
+    int bits = 0;
+    while (1 << bits < 32 * kLaneEntries) ++bits;
+    return bits;
+  }();
+  static constexpr int kIndexMask = (1 << kIndexBits) - 1;
+
+  int keys[kLaneEntries];  // the value, then the index's complement
+
+  static KILN_DEVICE bool can_hold(const Plain& list) {
+    bool fits = true;
+#pragma unroll
+    for (const int value : list.values) fits &= key_of(value, 0) >> kIndexBits == value;
+    return __all_sync(kAllLanes, fits);
+  }
+
+  KILN_DEVICE explicit KeyedList(const Plain& list) {
+#pragma unroll
+    for (int entry = 0; entry < kLaneEntries; ++entry)
+      keys[entry] = key_of(list.values[entry], entry);
+  }
+
+  KILN_DEVICE Pick largest() const {
+    int own = keys[0];
+#pragma unroll
+    for (int entry = 1; entry < kLaneEntries; ++entry) own = max(own, keys[entry]);
+    const int best = __reduce_max_sync(kAllLanes, own);
+    return {best >> kIndexBits, lane_index() == 0, ~best & kIndexMask};
+  }
+
+  KILN_DEVICE Pick least() const {
+    int own = keys[0] ^ kIndexMask;
+#pragma unroll
+    for (int entry = 1; entry < kLaneEntries; ++entry) own = min(own, keys[entry] ^ kIndexMask);
+    const int best = __reduce_min_sync(kAllLanes, own);
+    return {best >> kIndexBits, lane_index() == 0, best & kIndexMask};
+  }
+
+  static KILN_DEVICE u32 index_in_every_lane(const Pick& pick) { return pick.index; }
+
+  KILN_DEVICE void set(const Pick& pick, int value) {
+#pragma unroll
+    for (int entry = 0; entry < kLaneEntries; ++entry) {
+      keys[entry] = pick.index == Plain::index_of(entry) ? key_of(value, entry) : keys[entry];
+    }
+  }
+
+ private:
+  static KILN_DEVICE int key_of(int value, int entry) {
+    return (u32(value) << kIndexBits) + (kIndexMask - Plain::index_of(entry));
+  }
+};
+
+// Calls loop(lists...), with keyed copies if they can hold the values. The loop must keep each
+// value within the range that its list and 0 span at first.
+template <typename Loop, int... kCounts>
+KILN_DEVICE void run_greedy(Loop loop, const WarpList<kCounts>&... lists) {
+  if (kKeyedPicks && (KeyedList<kCounts>::can_hold(lists) && ...)) {
+    __syncwarp();  // lane 0 will overwrite what the others read their values from
+    loop(KeyedList<kCounts>(lists)...);
+  } else {
+    loop(lists...);
+  }
+}

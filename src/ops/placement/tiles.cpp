@@ -9,10 +9,13 @@
 namespace kiln::placement {
 namespace {
 
-constexpr std::array<TileField<Tiles>, 3> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 6> kTileFields = {{
     {"threads", &Tiles::threads, kLeastThreads, 1024},
     {"thread_pairs", &Tiles::thread_pairs, 1, 8},
     {"sum_apart", &Tiles::sum_apart, 0, 1},
+    {"keyed_picks", &Tiles::keyed_picks, 0, 1},
+    {"thread_layout", &Tiles::thread_layout, 0, 1},
+    {"drop_workers", &Tiles::drop_workers, 0, 1},
 }};
 
 int warp_count_bytes(const Descriptor& descriptor, int threads) {
@@ -53,7 +56,10 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
                          .template_path = "placement/count.cu",
                          .threads = tiles.threads,
                          .constants = constants};
-  constants.push_back({"kSumApart", tiles.sum_apart != 0});
+  constants.insert(constants.end(), {{"kSumApart", tiles.sum_apart != 0},
+                                     {"kKeyedPicks", tiles.keyed_picks != 0},
+                                     {"kThreadLayout", tiles.thread_layout != 0},
+                                     {"kDropWorkers", tiles.drop_workers != 0}});
   return {count,
           {.entry = "placement_place",
            .template_path = "placement/place.cu",
@@ -66,7 +72,9 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, int pairs, const Tar
   const int threads = fits(descriptor, 1024, target) ? 1024 : 512;
   const int apart = descriptor.ranks > 16 ? 1 : 0;
   const int thread_pairs = pairs <= 32 * threads ? 1 : 2;
+  const int thread_layout = descriptor.home_experts() <= 16 ? 1 : 0;
   return {{threads, thread_pairs, apart},
+          {threads, thread_pairs, apart, 1, thread_layout, 1},
           {threads, thread_pairs, 1 - apart},
           {threads, 2 * thread_pairs, apart},
           {threads / 2, 2 * thread_pairs, apart}};
