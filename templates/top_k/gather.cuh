@@ -8,8 +8,26 @@ struct Row {
   u32 length;
 };
 
+// For the whole block: a score that at least kSampleRank of the threads' maxima reach, and few
+// more.
+KILN_DEVICE float threshold_of_maxima(float best, Scratch& scratch) {
+  if constexpr (kWarpThreshold) {
+    static_assert(!kWarpThreshold || kThreads == 32);
+    // Equal maxima leave together, which only lowers the threshold.
+    u32 order = Candidate{best}.order();
+#pragma unroll
+    for (int place = 1; place < kSampleRank; ++place) {
+      order = order == __reduce_max_sync(kAllLanes, order) ? 0 : order;
+    }
+    return least_score_from(Rank{__reduce_max_sync(kAllLanes, order)} << 32);
+  } else {
+    scratch.list[threadIdx.x] = {best, threadIdx.x};
+    return least_score_from(find_cut_in_list(kSampleRank, kSampleRank / 16, kThreads));
+  }
+}
+
 // A score that somewhat more than kTopK columns will reach, nearly always. One 32-byte sector in
-// kSamplePeriod is read, and the kSampleRank-th best of the threads' maxima is taken.
+// kSamplePeriod is read.
 KILN_DEVICE float estimate_threshold(const Row& row, Scratch& scratch) {
   constexpr u32 kSectorScores = 8;
   const u32 samples = ceil_div(row.length, kSectorScores * kSamplePeriod) * kSectorScores;
@@ -27,8 +45,7 @@ KILN_DEVICE float estimate_threshold(const Row& row, Scratch& scratch) {
     const u32 column = (blockIdx.x % kRowBlocks * kThreads + threadIdx.x) * 2 * kSectorScores;
     if (column < row.length) prefetch_to_l2(row.scores + column);
   }
-  scratch.list[threadIdx.x] = {best, threadIdx.x};
-  return least_score_from(find_cut_in_list(kSampleRank, kSampleRank / 16, kThreads));
+  return threshold_of_maxima(best, scratch);
 }
 
 #define KILN_STORE_IF_REACHING(space)                               \
@@ -76,20 +93,21 @@ struct SharedList {
 };
 
 // A thread's part of the columns that its block has in flight.
-struct Batch {
-  static constexpr u32 kColumns = 4 * kVectors * kThreads;
+template <int kLoads>
+struct BatchOf {
+  static constexpr u32 kColumns = 4 * kLoads * kThreads;
 
-  float scores[4 * kVectors];
+  float scores[4 * kLoads];
 
   // From the thread's first column.
   static KILN_DEVICE int offset(int i) { return i / 4 * 4 * kThreads + i % 4; }
   static KILN_DEVICE u32 column(u32 first, int i) { return first + 4 * threadIdx.x + offset(i); }
 
-  KILN_DEVICE Batch(const Row& row, u32 first) {
+  KILN_DEVICE BatchOf(const Row& row, u32 first) {
     const float* own = row.scores + column(first, 0);
     if (first + kColumns <= row.length) {
 #pragma unroll
-      for (int i = 0; i < 4 * kVectors; i += 4) {
+      for (int i = 0; i < 4 * kLoads; i += 4) {
         const float4 vector = __ldcs(reinterpret_cast<const float4*>(own + offset(i)));
         scores[i] = vector.x;
         scores[i + 1] = vector.y;
@@ -99,7 +117,7 @@ struct Batch {
     } else {
       const int left = row.length - column(first, 0);
 #pragma unroll
-      for (int i = 0; i < 4 * kVectors; ++i) {
+      for (int i = 0; i < 4 * kLoads; ++i) {
         scores[i] = offset(i) < left ? own[offset(i)] : minus_infinity();
       }
     }
@@ -117,11 +135,13 @@ struct Batch {
     if (end > kCapacity) return;
     u32 address = list.address_of(end - u32(own));
 #pragma unroll
-    for (int i = 0; i < 4 * kVectors; ++i) {
+    for (int i = 0; i < 4 * kLoads; ++i) {
       SharedList::store_if_reaching(threshold, {scores[i], column(first, i)}, address);
     }
   }
 };
+
+using Batch = BatchOf<kVectors>;
 
 // For the rows that the estimate fails on: reads the row once for each digit, and lists the
 // winners.

@@ -44,6 +44,50 @@ KILN_DEVICE float gather_by_estimate(const Row& row, Scratch& scratch) {
   return threshold;
 }
 
+using HeldRow = BatchOf<kHeldVectors == 0 ? 1 : kHeldVectors>;
+
+// The same for a row that fits in the block's registers, and so is read once.
+KILN_DEVICE float gather_held_row(const Row& row, Scratch& scratch) {
+  static_assert(kHeldVectors == 0 || (kRowBlocks == 1 && kSamplePeriod == 1));
+  const HeldRow held(row, 0);
+  if (threadIdx.x == 0) scratch.count = 0;
+  float best = minus_infinity();
+#pragma unroll
+  for (const float score : held.scores) best = fmaxf(best, score);
+  const float threshold = threshold_of_maxima(best, scratch);
+  __syncthreads();
+  held.offer(0, threshold, SharedList(scratch));
+  __syncthreads();
+  return threshold;
+}
+
+// In place of find_cut_in_list and put_in_order, for a short list: a candidate's rank is the number
+// of better ones, and a winner's place the number of winners to its left.
+template <typename Write>
+KILN_DEVICE void select_by_counting(u32 listed, Scratch& scratch, Write write) {
+  static_assert(kCountedEntries == 0 || kTopK <= kThreads);
+  u32* const winners = scratch.words();
+#pragma unroll 1
+  for (u32 i = threadIdx.x; i < listed; i += kThreads) {
+    const Candidate own = scratch.list[i];
+    u32 better = 0;
+#pragma unroll 4
+    for (u32 j = 0; j < listed; ++j) {
+      const Candidate other = scratch.list[j];
+      better += other.score > own.score || (other.score == own.score && other.column < own.column);
+    }
+    if (better < kTopK) winners[better] = own.column;
+  }
+  if (threadIdx.x >= listed) winners[threadIdx.x] = ~0u;
+  __syncthreads();
+  if (threadIdx.x >= min(listed, u32(kTopK))) return;
+  const u32 column = winners[threadIdx.x];
+  u32 place = 0;
+#pragma unroll 16
+  for (int i = 0; i < kTopK; ++i) place += winners[i] < column;
+  write(place, column);
+}
+
 KILN_DEVICE u32 count_bits(uint4 quad) {
   return __popc(quad.x) + __popc(quad.y) + __popc(quad.z) + __popc(quad.w);
 }
@@ -114,7 +158,9 @@ KILN_DEVICE void select_row(const Params& params) {
   const Row row{row_of(params.scores),
                 u32(request == kNoRequest ? 0 : clamp(length, 0, params.columns))};
 
-  const float threshold = gather_by_estimate(row, scratch);
+  const bool is_held = kHeldVectors > 0 && row.length <= HeldRow::kColumns;
+  const float threshold =
+      is_held ? gather_held_row(row, scratch) : gather_by_estimate(row, scratch);
   if (blockIdx.x % kRowBlocks != 0) return;
   if constexpr (kListsSlots) prefetch_pages(params.batch, request, row.length);
   u32 listed = scratch.count;
@@ -122,11 +168,16 @@ KILN_DEVICE void select_row(const Params& params) {
     gather_exactly(row, listed < kTopK ? kLowestFloat : threshold, scratch);
     listed = scratch.count;
   }
-  const Rank cut = listed > kTopK ? find_cut_in_list(kTopK, 0, listed) : 0;
 
   int* indices = row_of(params.indices);
-  put_in_order(listed, cut, row.length, scratch, [&](u32 place, u32 column) {
+  const auto write = [&](u32 place, u32 column) {
     indices[place] = kListsSlots ? slot_of_column(params.batch, request, column) : column;
-  });
+  };
+  if (kCountedEntries > 0 && listed <= kCountedEntries) {
+    select_by_counting(listed, scratch, write);
+  } else {
+    const Rank cut = listed > kTopK ? find_cut_in_list(kTopK, 0, listed) : 0;
+    put_in_order(listed, cut, row.length, scratch, write);
+  }
   for (u32 place = listed + threadIdx.x; place < kTopK; place += kThreads) indices[place] = -1;
 }

@@ -11,12 +11,15 @@
 namespace kiln::top_k {
 namespace {
 
-constexpr std::array<TileField<Tiles>, 5> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 8> kTileFields = {{
     {"threads", &Tiles::threads, 32, 1024},
     {"row_blocks", &Tiles::row_blocks, 1, kMaxRowBlocks},
     {"vectors", &Tiles::vectors, 1, 8},
     {"sample_period", &Tiles::sample_period, 1, 64},
     {"blocks_per_sm", &Tiles::blocks_per_sm, 1, 32},
+    {"held_vectors", &Tiles::held_vectors, 0, 8},
+    {"warp_threshold", &Tiles::warp_threshold, 0, 1},
+    {"counted_entries", &Tiles::counted_entries, 0, 256},
 }};
 
 // The winners in a sample are a Poisson count. One row in 10^5 has more than this.
@@ -51,6 +54,13 @@ const char* flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Targ
   if (tiles.threads * tiles.blocks_per_sm > 1536) return "an SM cannot hold that many threads";
   if (2 * sample_rank(descriptor, tiles) > tiles.threads) {
     return "the threads are too few for top_k at this sample_period";
+  }
+  if (tiles.held_vectors > 0 && (tiles.row_blocks > 1 || tiles.sample_period > 1)) {
+    return "held_vectors needs a row_blocks and a sample_period of 1";
+  }
+  if (tiles.warp_threshold != 0 && tiles.threads != 32) return "warp_threshold needs 32 threads";
+  if (tiles.counted_entries > 0 && descriptor.top_k > tiles.threads) {
+    return "counted_entries needs a thread for each winner";
   }
   if (shared_bytes(descriptor, tiles) > target.shared_bytes_per_block) {
     return "the candidates do not fit in shared memory";
@@ -88,6 +98,9 @@ KernelSpec kernel_spec(const Descriptor& descriptor, const Tiles& tiles) {
                         {"kSamplePeriod", tiles.sample_period},
                         {"kSampleRank", sample_rank(descriptor, tiles)},
                         {"kCapacity", capacity(descriptor, tiles)},
+                        {"kHeldVectors", tiles.held_vectors},
+                        {"kWarpThreshold", tiles.warp_threshold != 0},
+                        {"kCountedEntries", tiles.counted_entries},
                         {"kBlocksPerSm", tiles.blocks_per_sm}}};
 }
 
@@ -103,9 +116,11 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, int rows, const Targ
   // A few winners usually come from a short row, which is cheap to read twice.
   if (rows > 256) {
     add({32, 1, 2, 1, 32});
+    add({32, 1, 2, 1, 32, 8, 1, 64});
     add({64, 1, 4, 1, 12});
   }
   add({256, 1, 1, 1, 4});
+  if (descriptor.top_k <= 32) add({256, 1, 1, 1, 4, 1, 0, 64});
   // A GPU has room for fewer clusters than its SMs suggest.
   if (rows <= 8) add({1024, 8, 2, 32, 1});
   if (rows <= 24) add({1024, 4, 4, 32, 1});

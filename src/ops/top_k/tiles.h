@@ -16,6 +16,11 @@ struct Tiles {
   int vectors = 0;        // 16-byte loads that a thread issues together
   int sample_period = 0;  // the threshold is estimated from one column in this many
   int blocks_per_sm = 0;  // that the registers must leave room for
+
+  // For a few winners. 0 turns each off.
+  int held_vectors = 0;     // a row of up to this many loads a thread stays in registers
+  int warp_threshold = 0;   // a block of one warp finds its threshold by reductions alone
+  int counted_entries = 0;  // a list of up to this many is ranked by comparing all pairs
 };
 
 Config to_config(const Tiles& tiles);
