@@ -16,10 +16,23 @@ constexpr int kTeams = 32 / kTeamLanes;
 constexpr int kWarpPieces = kTeams * kLoads;
 static_assert(kWarpPieces <= 32, "one lane finds each piece's row");
 
+struct Lookup {
+  u32 token;
+  u32 head;
+};
+
+// Each head of an n-gram table has a range of its own. Taking one head after another leaves fewer
+// of the host's pages to translate at a time.
+KILN_DEVICE Lookup lookup_of(const Params& params, u32 piece) {
+  const u32 number = piece / kRowPieces;
+  if constexpr (kByHead) return {number % params.tokens, number / params.tokens};
+  return {number / kHeads, number % kHeads};
+}
+
 // Of the table; -1 if it has none for this index.
-KILN_DEVICE int table_row(const Params& params, u32 out_row) {
-  const int token = out_row / kHeads;
-  const int head = out_row % kHeads;
+KILN_DEVICE int table_row(const Params& params, Lookup lookup) {
+  const int token = lookup.token;
+  const int head = lookup.head;
   i64 index;
   if constexpr (kNgram > 0) {
     index = ngram_index<kNgram>(params.ngrams, token, head);
@@ -70,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (u32 first = warp * kWarpPieces; first < pieces; first += warps * kWarpPieces) {
     const bool finds = lane_index() < kWarpPieces && first + lane_index() < pieces;
-    const int found = finds ? table_row(params, (first + lane_index()) / kRowPieces) : -1;
+    const int found = finds ? table_row(params, lookup_of(params, first + lane_index())) : -1;
 
     uint4 chunks[kLoads] = {};
     u32 scales[kLoads] = {};
@@ -87,10 +100,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     for (int load = 0; load < kLoads; ++load) {
       const u32 piece = first + load * kTeams + team;
       if (piece >= pieces || chunk_of(piece) >= kRowChunks) continue;
-      const u32 out_row = piece / kRowPieces;
-      auto* const out = reinterpret_cast<uint4*>(
-          params.out + out_row / kHeads * params.token_stride +
-          out_row % kHeads * params.head_stride + chunk_of(piece) * kChunkValues);
+      const Lookup lookup = lookup_of(params, piece);
+      auto* const out = reinterpret_cast<uint4*>(params.out + lookup.token * params.token_stride +
+                                                 lookup.head * params.head_stride +
+                                                 chunk_of(piece) * kChunkValues);
       if constexpr (kIsFp8) {
         const float scale = widen_scale(params.scales.type, scales[load]);
         out[0] = scaled(chunks[load].x, chunks[load].y, scale);

@@ -12,14 +12,16 @@ namespace {
 // None of them changes the result.
 struct Tiles {
   int warps = 0;
-  int loads = 0;   // of 16 bytes, that a thread has in flight
-  int blocks = 0;  // at most; the other SMs are left to the layer that runs beside the gather
+  int loads = 0;    // of 16 bytes, that a thread has in flight
+  int blocks = 0;   // at most; the other SMs are left to the layer that runs beside the gather
+  int by_head = 0;  // 1: all tokens of one head, then of the next
 };
 
-constexpr std::array<TileField<Tiles>, 3> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 4> kTileFields = {{
     {"warps", &Tiles::warps, 1, 32},
     {"loads", &Tiles::loads, 1, 8},
     {"blocks", &Tiles::blocks, 1, 4096},
+    {"by_head", &Tiles::by_head, 0, 1},
 }};
 
 Config to_config(const Tiles& tiles) {
@@ -79,7 +81,7 @@ class RowGather final : public Operation {
   [[nodiscard]] std::vector<Config> candidates(std::size_t bucket,
                                                const Target& /*target*/) const override {
     if (bucket == kFewTokens) return {to_config({8, 2, 64}), to_config({8, 4, 32})};
-    return {to_config({8, 4, 32}), to_config({8, 8, 16})};
+    return {to_config({8, 4, 32}), to_config({8, 4, 32, 1}), to_config({8, 8, 16})};
   }
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
@@ -94,7 +96,8 @@ class RowGather final : public Operation {
                            {"kIsFp8", descriptor_.is_fp8()},
                            {"kNgram", descriptor_.ngram},
                            {"kTeamLanes", team_lanes(descriptor_)},
-                           {"kLoads", tiles.loads}}}};
+                           {"kLoads", tiles.loads},
+                           {"kByHead", tiles.by_head != 0}}}};
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
