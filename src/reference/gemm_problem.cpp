@@ -38,7 +38,7 @@ Workload parse_workload(const Json& workload) {
 
 // The tensor of a set's only expert.
 DLTensor without_experts(const DLTensor* tensor) {
-  if (tensor == nullptr) return {};
+  if (tensor == nullptr) return {.device = {.device_type = kDLCPU}};
   DLTensor inner = *tensor;
   --inner.ndim;
   ++inner.shape;

@@ -74,18 +74,6 @@ class StateValues {
     }
   }
 
-  // 16 bytes. L2 evicts float32 ones first, which makes Mamba-1's decode 4% faster on an H100.
-  template <int kCount>
-  KILN_DEVICE void store_streaming(int offset, const Floats<kCount>& values) const {
-    if constexpr (kFloat) {
-      static_assert(kCount == 4);
-      __stcs(static_cast<float4*>(address(offset)),
-             float4{values[0], values[1], values[2], values[3]});
-    } else {
-      store(offset, values);
-    }
-  }
-
  private:
   static constexpr int kValueBytes = kFloat ? 4 : 2;
 

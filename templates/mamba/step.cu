@@ -124,6 +124,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
 
 #pragma unroll
   for (int i = 0; i < kRows * kVectors; ++i) {
-    pooled.store_streaming(offset(i), state[i / kVectors][i % kVectors]);
+    pooled.store(offset(i), state[i / kVectors][i % kVectors]);
   }
 }

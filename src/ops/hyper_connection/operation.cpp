@@ -14,7 +14,8 @@ namespace {
 constexpr int kActivateThreads = 256;
 
 // That a warp of the thin down projection has the registers to load together.
-int most_pieces(int warps) {
+int most_pieces(int warps, const Target& target) {
+  if (target.arch != "sm_90a") return 3;
   if (warps > 12) return 5;
   return warps > 8 ? 7 : 10;
 }
@@ -30,7 +31,7 @@ class HyperConnection final
                                                 const Target& target) const override {
     const Tiles tiles = legal_tiles(parsed(), config, target);
     std::vector<KernelSpec> specs = {spec("combine", 32 * tiles.combine_warps, {})};
-    auto [down, up] = projections(tiles);
+    auto [down, up] = projections(tiles, target);
     down.shared_bytes = down_shared_bytes(parsed(), tiles);
     up.shared_bytes = up_shared_bytes(parsed(), tiles);
     specs.insert(specs.end(), {down, up});
@@ -63,10 +64,11 @@ class HyperConnection final
   }
 
   // Down, and up.
-  [[nodiscard]] std::pair<KernelSpec, KernelSpec> projections(const Tiles& tiles) const {
+  [[nodiscard]] std::pair<KernelSpec, KernelSpec> projections(const Tiles& tiles,
+                                                              const Target& target) const {
     if (tiles.schedule == kThin) {
       return {spec("down_thin", 32 * tiles.down_warps,
-                   {{"kMostPieces", most_pieces(tiles.down_warps)}}),
+                   {{"kMostPieces", most_pieces(tiles.down_warps, target)}}),
               spec("up_thin", 32 * tiles.up_warps, {})};
     }
     const Constant tokens{"kTileTokens", tiles.tokens()};
