@@ -26,10 +26,6 @@ constexpr int kTileBlocks = 8;
 constexpr int kTileQueries = 24;
 constexpr int kTileSums = (kTileQueries + 1) * kTileBlocks;
 
-// Between staged summaries of this many columns. An odd multiple of 64 bytes, so that a quarter
-// warp's two queries lie in different banks.
-constexpr int staged_row_bytes(int columns) { return 2 * columns | 64; }
-
 struct SummaryParams {
   ElementRows blocks;
   Rows<float> queries;  // a query in the place of each token

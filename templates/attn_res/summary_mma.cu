@@ -3,7 +3,6 @@
 // warp's pieces of block g, and stores that of query g.
 #include "attn_res/params.h"
 #include "attn_res/softmax.cuh"
-#include "common/tma.cuh"
 #include "residual/split_product.cuh"
 #include "residual/team.cuh"
 
@@ -33,40 +32,6 @@ KILN_DEVICE int rank() { return blockIdx.x % kClusterBlocks; }
 KILN_DEVICE int column(int piece) {
   const int first_piece = (rank() * kWarps + threadIdx.x / 32) * kPieces;
   return (first_piece + piece) * kPieceColumns + lane_index() % 4 * kChunkElements;
-}
-
-// Under kBulkStores a token's summaries wait in one of two stages, and leave while the cluster adds
-// up the next token's logits.
-constexpr int kBlockColumns = kWarps * kPieces * kPieceColumns;
-constexpr int kStagedRowBytes = staged_row_bytes(kBlockColumns);
-
-KILN_DEVICE u32 staged_row(u32 round, int query) {
-  return shared_address(dynamic_shared) + (round % 2 * kTileQueries + query) * kStagedRowBytes;
-}
-
-// After a barrier that follows the stage's stores. Each warp's first lane takes a few rows.
-KILN_DEVICE void copy_staged_rows(const SummaryParams& params, u32 round, int token,
-                                  int first_query) {
-  const int first_column = rank() * kBlockColumns;
-  const int bytes = min(kHidden - first_column, kBlockColumns) * int{sizeof(Element)};
-  const int rows = bytes > 0 ? min(params.query_count - first_query, kTileQueries) : 0;
-  const int first_row = warp_index();
-  if (lane_index() != 0) return;
-#pragma unroll 1
-  for (int row = first_row; row < rows; row += kWarps) {
-    asm volatile(
-        "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
-            params.summaries.at(token, first_query + row) + first_column),
-        "r"(staged_row(round, row)), "r"(bytes), "l"(kEvictStores ? kEvictFirst : kEvictNormal)
-        : "memory");
-  }
-}
-
-// Closes the thread's group of copies, and waits until all but kGroups have left their stages.
-template <int kGroups>
-KILN_DEVICE void wait_for_stages() {
-  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read %0;" ::"n"(kGroups)
-               : "memory");
 }
 
 struct Queries {
@@ -120,8 +85,7 @@ struct Blocks {
     if (lane_index() % 4 == 0) sums[kSquaresStart + lane_index() / 4] = squares;
   }
 
-  KILN_DEVICE void store_averages(const SummaryParams& params, u32 round, int token,
-                                  int first_query) {
+  KILN_DEVICE void store_averages(const SummaryParams& params, int token, int first_query) {
 #pragma unroll
     for (uint4& bits : pieces) {
       bits = {transpose_matrix(bits.x), transpose_matrix(bits.y), transpose_matrix(bits.z),
@@ -141,19 +105,12 @@ struct Blocks {
 #pragma unroll
       for (int piece = 0; piece < kPieces; ++piece) {
         const uint4& bits = pieces[piece];
-        const uint4 chunk{average(bits.x), average(bits.y), average(bits.z), average(bits.w)};
-        if constexpr (kBulkStores) {
-          store_shared(staged_row(round, 8 * tile + lane_index() / 4) +
-                           2 * (column(piece) - rank() * kBlockColumns),
-                       chunk);
-        } else {
-          store_chunk_if(query + 8 * tile < params.query_count && column(piece) < kHidden,
-                         row + piece * kPieceColumns, chunk);
-        }
+        store_chunk_if(query + 8 * tile < params.query_count && column(piece) < kHidden,
+                       row + piece * kPieceColumns,
+                       {average(bits.x), average(bits.y), average(bits.z), average(bits.w)});
       }
       row += 8 * params.summaries.row_stride;
     }
-    if constexpr (kBulkStores) fence_async_proxy();
   }
 };
 
@@ -215,17 +172,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
       blocks.store_warp_sums(queries);
       __syncthreads();
       send_block_sums(round);
-      if (kBulkStores && token > first_token)
-        copy_staged_rows(params, round - 1, token - 1, first_query);
       store_shares(params, round, token, first_query);
-      if constexpr (kBulkStores) wait_for_stages<1>();
       __syncthreads();
-      blocks.store_averages(params, round, token, first_query);
-    }
-    if constexpr (kBulkStores) {
-      __syncthreads();
-      copy_staged_rows(params, round - 1, end - 1, first_query);
-      wait_for_stages<0>();
+      blocks.store_averages(params, token, first_query);
     }
   }
 }

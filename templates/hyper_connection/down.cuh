@@ -74,12 +74,11 @@ struct TokenRows {
     }
   }
 
-  template <int kRowLanes = 8>
   KILN_DEVICE void store_squares(const Params& params, const Task& task) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const float sum = sum_lanes<1, kRowLanes>(squares[pass]);
-      if (token(task, pass) < params.tokens && threadIdx.x % kRowLanes == 0) {
+      const float sum = sum_lanes<1, 8>(squares[pass]);
+      if (token(task, pass) < params.tokens && threadIdx.x % 8 == 0) {
         task.partials(params, token(task, pass))[kRank + kStreams] = sum;
       }
     }

@@ -28,14 +28,6 @@ KILN_DEVICE void load_weights(const TmaParams& params, DownRings& rings) {
   }
 }
 
-// A step has only 128 bytes of each row. Several together are kinder to DRAM's pages.
-KILN_DEVICE void prefetch_tokens(const TmaParams& params, const Task& task, int first_step) {
-#pragma unroll 1
-  for (int step = first_step; step < min(first_step + kPrefetchSteps, task.steps); ++step) {
-    tma_prefetch(params.streams, task.column(step), task.stream, task.first_token);
-  }
-}
-
 KILN_DEVICE void load_tokens(const TmaParams& params, DownRings& rings) {
   const Task task(params.plain);
   const bool combines = params.plain.y.data != nullptr;
@@ -52,9 +44,6 @@ KILN_DEVICE void load_tokens(const TmaParams& params, DownRings& rings) {
     if (combines) {
       tma_load(rings.token_panel(1), params.y, full, kEvictNormal, task.column(step),
                task.first_token, 0);
-    }
-    if constexpr (kPrefetchSteps > 0) {
-      if (step % kPrefetchSteps == 0) prefetch_tokens(params, task, step + kTokenStages);
     }
   }
 }
@@ -117,101 +106,9 @@ KILN_DEVICE void project(const Params& params, DownRings& rings) {
   rows.store_squares(params, task);
 }
 
-// Of a step, in the order of the lane's A registers.
-struct NormPairs {
-  u32 pairs[2 * kPanelSteps];
-
-  KILN_DEVICE NormPairs(const Params& params, const Task& task, int step) {
-    const u32 column = task.stream * kHidden + task.column(min(step, task.steps - 1));
-    const auto* row = reinterpret_cast<const u32*>(params.norm_weight + column) + lane_index() % 4;
-#pragma unroll
-    for (int i = 0; i < 2 * kPanelSteps; ++i) pairs[i] = row[4 * i];
-  }
-};
-
-// With an offset of 1, this is stream * weight + stream, rounded once.
-KILN_DEVICE u32 weigh_pair(u32 stream, u32 norm_weight, u32 offset_mask, float& squares) {
-  const float2 values = unpack(stream);
-  squares = fmaf(values.y, values.y, fmaf(values.x, values.x, squares));
-  u32 weighed;
-  if constexpr (kIsBf16) {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;"
-        : "=r"(weighed)
-        : "r"(stream), "r"(norm_weight), "r"(stream & offset_mask));
-  } else {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;"
-        : "=r"(weighed)
-        : "r"(stream), "r"(norm_weight), "r"(stream & offset_mask));
-  }
-  return weighed;
-}
-
-// Leaves the new stream in `a`, and in its panel.
-KILN_DEVICE void combine_fragments(u32 (&a)[4 * kPanelSteps], const float (&inject)[2],
-                                   const DownRings& rings) {
-#pragma unroll
-  for (int k = 0; k < kPanelSteps; ++k) {
-    u32 y[4];
-    load_matrices(y, rings.token_panel(1) + matrix_offset(k));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) a[4 * k + i] = combine({a[4 * k + i]}, inject[i % 2], {y[i]}).x;
-    store_matrices(rings.token_panel(0) + matrix_offset(k), a + 4 * k);
-  }
-  __syncwarp();
-}
-
-// Only the new streams go back through the stage, and they leave during the product.
-KILN_DEVICE void project_fragments(const Params& params, DownRings& rings) {
-  const Task task(params);
-  const bool combines = params.y.data != nullptr;
-  const u32 offset_mask = params.norm_offset != 0 ? ~0u : 0;
-  join_kernel_chain();
-  TokenRows<2, 8> own(params, task, accumulator_row());
-  const TokenRows<kWarpPasses, 4> stored(params, task, warp_pass_row(0));
-  NormPairs norm(params, task, 0);
-  float sums[kOutputs / 2] = {};
-#pragma unroll 1
-  for (int step = 0; step < task.steps; ++step) {
-    rings.tokens.wait_until_full();
-    u32 a[4 * kPanelSteps];
-    load_warp_rows(a, rings.token_panel(0));
-    if (combines) combine_fragments(a, own.inject, rings);
-#pragma unroll
-    for (int i = 0; i < 4 * kPanelSteps; ++i) {
-      a[i] = weigh_pair(a[i], norm.pairs[i / 2], offset_mask, own.squares[i % 2]);
-    }
-    rings.weights.wait_until_full();
-    start_product(sums, a, {rings.weight_stage()});
-    if (combines) {
-      uint4 chunks[kWarpPasses];
-#pragma unroll
-      for (int pass = 0; pass < kWarpPasses; ++pass) {
-        chunks[pass] = load_shared(rings.token_panel(0) + stored.offset(pass));
-      }
-      rings.release_written_tokens();
-      stored.store_streams(params, task, step, chunks);
-    } else {
-      rings.tokens.release();
-    }
-    norm = NormPairs(params, task, step + 1);
-    wgmma_wait<0>();
-    pin<kOutputs / 2>(sums);
-    pin<4 * kPanelSteps>(a);
-    rings.weights.release();
-  }
-  store_sums<kOutputs>(sums, params, task, 0, kRank + kStreams);
-  own.store_squares<4>(params, task);
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hyper_connection_down_wgmma(const __grid_constant__ TmaParams params) {
   DownRings rings;
   take_roles([&] { load_weights(params, rings); }, [&] { load_tokens(params, rings); },
-             [&] {
-               if constexpr (kWeighsFragments) {
-                 project_fragments(params.plain, rings);
-               } else {
-                 project(params.plain, rings);
-               }
-             });
+             [&] { project(params.plain, rings); });
 }

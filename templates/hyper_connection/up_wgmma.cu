@@ -24,20 +24,9 @@ KILN_DEVICE void load_weights(const TmaParams& params, UpRings& rings) {
   }
 }
 
-KILN_DEVICE void prefetch_tokens(const TmaParams& params, const Task& task, int first_step) {
-#pragma unroll 1
-  for (int step = first_step; step < min(first_step + kPrefetchSteps, task.steps); ++step) {
-#pragma unroll
-    for (int stream = 0; stream < kStreams; ++stream) {
-      tma_prefetch(params.streams, task.column(step), stream, task.first_token);
-    }
-  }
-}
-
 KILN_DEVICE void load_tokens(const TmaParams& params, UpRings& rings) {
   const Task task(params.plain);
   prefetch_tensor_map(params.streams);
-  prefetch_tokens(params, task, 0);
   wait_for_previous_kernel();
 #pragma unroll 1
   for (int product = 0; product < 2 * task.steps; ++product, rings.tokens.advance()) {
@@ -48,10 +37,6 @@ KILN_DEVICE void load_tokens(const TmaParams& params, UpRings& rings) {
     for (int i = 0; i < 2; ++i) {
       tma_load(rings.token_panel(i), params.streams, full, kEvictNormal, task.column(product / 2),
                product % 2 * 2 + i, task.first_token);
-    }
-    if constexpr (kPrefetchSteps > 0) {
-      if (product % (2 * kPrefetchSteps) == 1)
-        prefetch_tokens(params, task, product / 2 + kPrefetchSteps);
     }
   }
 }

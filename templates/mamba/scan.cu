@@ -165,28 +165,6 @@ struct ScanLayout {
 
 using Channels = Floats<kLaneChannels>;
 
-// 2^x for x <= 0, by the adders. It is exactly 1 at 0, so that a weak decay does not drift.
-KILN_DEVICE float polynomial_exp2(float x) {
-  constexpr float kRounder = 0x1.8p23f;
-  x = fmaxf(x, -125.0f);
-  const float rounded = __fadd_rn(x, kRounder);
-  const float fraction = x - __fadd_rn(rounded, -kRounder);
-  float power = 0.00958285294f;
-  power = fmaf(power, fraction, 0.0559064262f);
-  power = fmaf(power, fraction, 0.240240991f);
-  power = fmaf(power, fraction, 0.693124175f);
-  power = fmaf(power, fraction, 1.0f);
-  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(rounded) << 23));
-}
-
-// Of a burst's exponentials, the one numbered `index`.
-KILN_DEVICE float decay_of(float exponent, int index) {
-  if constexpr (kPolynomialPeriod > 0) {
-    if (index % kPolynomialPeriod == 0) return polynomial_exp2(exponent);
-  }
-  return fast_exp2(exponent);
-}
-
 // A burst's outputs are stored together, since no load could pass a store.
 KILN_DEVICE void scan_burst(CarriedState<ScanLayout>& state, Channels& elapsed, Tile& tile,
                             int first_row) {
@@ -204,8 +182,7 @@ KILN_DEVICE void scan_burst(CarriedState<ScanLayout>& state, Channels& elapsed, 
 #pragma unroll
       for (int i = 0; i < kLaneStates; ++i) {
         float& value = state.values[channel * kLaneStates + i];
-        const float decay = decay_of(steps[channel] * state.layout.rate(channel, i),
-                                     (token * kLaneChannels + channel) * kLaneStates + i);
+        const float decay = fast_exp2(steps[channel] * state.layout.rate(channel, i));
         value = fmaf(value, decay, inputs[channel] * b[i]);
         outputs[token][channel] = fmaf(value, c[i], outputs[token][channel]);
       }

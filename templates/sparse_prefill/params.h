@@ -47,9 +47,6 @@ struct alignas(8) PartialSoftmax {
 // Of the sweeping kernel: the query heads of a block, and the tiles of K or V in its ring.
 constexpr int kSweepRows = 16;
 constexpr int kSweepTiles = 3;
-// With bulk copies, the bytes after each row, and those of each tile's barriers.
-constexpr int kSweepRowPadding = 16;
-constexpr int kSweepBarrierBytes = 16;
 
 enum class Pass : int { kClear, kCount, kAllot, kSort };
 

@@ -7,12 +7,25 @@
 #include "attention/request.cuh"
 #include "attention/softmax.cuh"
 #include "common/paged_batch.cuh"
-#include "sparse_prefill/rings.cuh"
+#include "sparse_prefill/params.h"
+#include "sparse_prefill/tile.cuh"
+
+using namespace kiln::sparse_prefill;
 
 constexpr int kRowTiles = ceil_div(kGroup, kSweepRows);
-static_assert(kThreads == 32 && kStepKeys <= 32);
-static_assert(kSharedBytes ==
-              kSweepTiles * (kBulkCopies ? RowTile::kBytes + kSweepBarrierBytes : kTileBytes));
+using KvTile = PanelTile<kStepKeys>;
+constexpr int kTileBytes = kPanels * KvTile::kPanelBytes;
+static_assert(kThreads == 32 && kStepKeys <= 32 && kSharedBytes == kSweepTiles * kTileBytes);
+
+constexpr int kNoKey = 0x7fffffff;
+
+// A step's keys, one for each lane.
+struct StepKeys {
+  int key;  // kNoKey if the token does not see it
+  int page;
+
+  KILN_DEVICE u32 seen() const { return __ballot_sync(kAllLanes, key != kNoKey); }
+};
 
 // Walks a token's list. Each look-up goes out a step before the one that needs it.
 struct ListReader {
@@ -56,6 +69,39 @@ struct ListReader {
     place += kStepKeys;
     block = block_at(place);
     return {key, page_of_key(params.batch, source, key, keys_end)};
+  }
+};
+
+// K and V take turns in one ring, so that two thirds of it or more are in flight.
+struct TileRing {
+  const Params& params;
+  int source;
+  int kv_head;
+  u32 offset = 0;
+
+  KILN_DEVICE KvTile tile() const { return {shared_address(dynamic_shared) + offset}; }
+
+  KILN_DEVICE KvTile landed() const {
+    wait_for_copies<kSweepTiles - 1>();
+    __syncwarp();
+    return tile();
+  }
+
+  // Unseen keys become zeros: their slots may hold NaN, which no mask removes from V.
+  KILN_DEVICE void refill(const HeadTensor& cache, StepKeys keys) {
+    constexpr int kPassRows = 32 / kRowLanes;
+    const u64 own = reinterpret_cast<u64>(key_address(cache, source, keys.page, keys.key, kv_head));
+    const int first_row = lane_index() / kRowLanes;
+    const u32 valid = __ballot_sync(kAllLanes, page_exists(params.batch, keys.page)) >> first_row;
+    __syncwarp();
+#pragma unroll
+    for (int row = 0; row < kStepKeys; row += kPassRows) {
+      const u64 address = __shfl_sync(kAllLanes, own, row + first_row);
+      copy_row<false>(tile(), row + first_row, lane_index() % kRowLanes,
+                      reinterpret_cast<const char*>(address), valid >> row & 1);
+    }
+    commit_copies();
+    offset = offset == (kSweepTiles - 1) * kTileBytes ? 0 : offset + kTileBytes;
   }
 };
 
@@ -143,24 +189,12 @@ struct Attention {
   }
 };
 
-// The first token to want a key waits for DRAM. This asks a step earlier than the ring can.
-KILN_DEVICE void prefetch_rows(const Params& params, int source, int kv_head, StepKeys keys) {
-  if (!page_exists(params.batch, keys.page)) return;
-#pragma unroll
-  for (int first = 0; first < 2 * kStepKeys; first += 32) {
-    const HeadTensor& cache = first + lane_index() < kStepKeys ? params.k : params.v;
-    const char* row = key_address(cache, source, keys.page, keys.key, kv_head);
-#pragma unroll
-    for (int offset = 0; offset < kRowBytes; offset += 128) prefetch_to_l2(row + offset);
-  }
-}
-
-template <typename KvRing>
-KILN_DEVICE void sweep(const Params& params) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+    sparse_prefill_sweep(const __grid_constant__ Params params) {
+  join_kernel_chain();
   const Batch& batch = params.batch;
-  const u32 list_index = blockIdx.x / kRowTiles;
-  const int token = kHeadsTogether ? list_index / kKvHeads : list_index % batch.tokens;
-  const int kv_head = kHeadsTogether ? list_index % kKvHeads : list_index / batch.tokens;
+  const int token = blockIdx.x / kRowTiles % batch.tokens;
+  const int kv_head = blockIdx.x / kRowTiles / batch.tokens;
   const int index =
       request_of_token({.q_starts = batch.q_starts, .requests = batch.requests}, token);
   if (index == kNoRequest) return;
@@ -173,8 +207,7 @@ KILN_DEVICE void sweep(const Params& params) {
   const int steps = reader.count_steps();
 
   static_assert(kSweepTiles == 3);
-  KvRing ring{params, request.source, kv_head};
-  ring.open();
+  TileRing ring{params, request.source, kv_head};
   StepKeys keys = reader.next();
   u32 seen = keys.seen();
   ring.refill(params.k, keys);
@@ -190,7 +223,6 @@ KILN_DEVICE void sweep(const Params& params) {
     float scores[kStepKeys / 2];
     multiply<false>(scores, attention.queries, ring.landed());
     ring.refill(params.v, keys);
-    if constexpr (kPrefetch) prefetch_rows(params, request.source, kv_head, reader.ahead);
     u32 weights[kStepKeys / 4];
     attention.weigh(scores, seen, weights);
     seen = keys.seen();
@@ -199,15 +231,6 @@ KILN_DEVICE void sweep(const Params& params) {
     ring.refill(params.k, keys);
   }
   attention.write();
-  ring.close();
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads)
-    sparse_prefill_sweep(const __grid_constant__ Params params) {
-  join_kernel_chain();
-  if constexpr (kBulkCopies) {
-    sweep<BulkRing>(params);
-  } else {
-    sweep<TileRing>(params);
-  }
+  // The last copies write zeros, which must not land in the next block's memory.
+  wait_for_copies<0>();
 }

@@ -21,29 +21,6 @@ KILN_DEVICE void copy_row(PanelTile<kRows> target, int row, int lane, const char
   }
 }
 
-// address(dims, keys) is this lane's for the 16 x 16 elements that start there, both in sixteens.
-template <bool kOverKeys, bool kAdds, int kKeys, typename Address>
-KILN_DEVICE void multiply_by_mma(float* result, u32* left, Address address) {
-  constexpr int kColumns = kOverKeys ? kHeadDim : kKeys;
-  constexpr int kSteps = (kOverKeys ? kKeys : kHeadDim) / kMmaDepth;
-#pragma unroll
-  for (int i = 0; !kAdds && i < kColumns / 2; ++i) result[i] = 0;
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-    for (int part = 0; part < kColumns / 16; ++part) {
-      u32 fragments[4];
-      if constexpr (kOverKeys) {
-        load_matrices_transposed(fragments, address(part, step));
-      } else {
-        load_matrices(fragments, address(step, part));
-      }
-      mma(result + 8 * part, left + 4 * step, fragments);
-      mma(result + 8 * part + 4, left + 4 * step, fragments + 2);
-    }
-  }
-}
-
 // The left operand is in registers. The right one is K, whose rows are the result's columns, or V,
 // whose rows are summed over. With kAdds, the product adds to the result.
 template <bool kOverKeys, bool kAdds = false, int kKeys>
@@ -67,10 +44,25 @@ KILN_DEVICE void multiply(float* result, u32* left, PanelTile<kKeys> right) {
     // Every other address follows from this one, which saves the registers for several.
     const u32 own = right.address + (kOverKeys ? swizzled(lane % 16, lane / 16)
                                                : swizzled(lane / 16 * 8 + lane % 8, lane / 8 % 2));
-    const auto address = [&](int dims, int keys) {
+    const auto address = [&](int dims, int keys) {  // both in sixteens
       return PanelTile<kKeys>{own ^ dims % 4 * 32}.row_address(dims / 4, 16 * keys);
     };
-    multiply_by_mma<kOverKeys, kAdds, kKeys>(result, left, address);
+#pragma unroll
+    for (int i = 0; !kAdds && i < kColumns / 2; ++i) result[i] = 0;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int part = 0; part < kColumns / 16; ++part) {
+        u32 fragments[4];
+        if constexpr (kOverKeys) {
+          load_matrices_transposed(fragments, address(part, step));
+        } else {
+          load_matrices(fragments, address(step, part));
+        }
+        mma(result + 8 * part, left + 4 * step, fragments);
+        mma(result + 8 * part + 4, left + 4 * step, fragments + 2);
+      }
+    }
   }
 }
 

@@ -16,21 +16,18 @@ using residual::rows_of;
 
 constexpr int kPieceColumns = 32;
 constexpr int kMostMmaWarps = 16;
-constexpr int kMmaScratchBytes = 27 * 1024;  // at most
 
 struct Tiles {
   TeamTiles team;
-  int mma = 0;              // 1: on tensor cores, where a lane's chunks are of a warp's pieces
-  int cluster_tokens = 0;   // the most that a cluster then takes
-  int prefetch_tokens = 0;  // how far ahead blocks are asked into L2
-  int bulk_stores = 0;      // 1: summaries leave through shared memory; 2: and leave L2 first
+  int mma = 0;             // 1: on tensor cores, where a lane's chunks are of a warp's pieces
+  int cluster_tokens = 0;  // the most that a cluster then takes
+  int prefetch_tokens = 0;
 };
 
-constexpr std::array<TileField<Tiles>, 4> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 3> kTileFields = {{
     {"mma", &Tiles::mma, 0, 1},
     {"cluster_tokens", &Tiles::cluster_tokens, 1, 1024},
     {"prefetch_tokens", &Tiles::prefetch_tokens, 0, 8},
-    {"bulk_stores", &Tiles::bulk_stores, 0, 2},
 }};
 
 Config to_config(const Tiles& tiles) {
@@ -44,11 +41,6 @@ int mma_warps(const SummaryDescriptor& descriptor, const TeamTiles& team) {
   return std::max(
       ceil_div(descriptor.hidden, team.cluster_blocks * team.lane_chunks * kPieceColumns),
       ceil_div(kTileSums, 32));
-}
-
-int staged_bytes(const SummaryDescriptor& descriptor, const Tiles& tiles) {
-  const int columns = mma_warps(descriptor, tiles.team) * tiles.team.lane_chunks * kPieceColumns;
-  return tiles.bulk_stores == 0 ? 0 : 2 * kTileQueries * staged_row_bytes(columns);
 }
 
 // Null if tensor cores can serve with this team.
@@ -66,9 +58,6 @@ Tiles legal_tiles(const SummaryDescriptor& descriptor, const Config& config, con
   refuse_unknown_fields(config, to_config(tiles));
   if (const char* flaw = tiles.mma == 1 ? mma_flaw(descriptor, tiles.team, target) : nullptr) {
     fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
-  }
-  if (staged_bytes(descriptor, tiles) + kMmaScratchBytes > target.shared_bytes_per_block) {
-    fail(KILN_INVALID_ARGUMENT, "the config is illegal: its stages exceed the shared memory");
   }
   return tiles;
 }
@@ -125,13 +114,10 @@ class Summary final
              .template_path = "attn_res/summary_mma.cu",
              .element = parsed().dtype,
              .threads = 32 * mma_warps(parsed(), tiles.team),
-             .shared_bytes = staged_bytes(parsed(), tiles),
              .constants = {{"kHidden", parsed().hidden},
                            {"kClusterBlocks", tiles.team.cluster_blocks},
                            {"kPieces", tiles.team.lane_chunks},
-                           {"kPrefetchTokens", tiles.prefetch_tokens},
-                           {"kBulkStores", tiles.bulk_stores > 0},
-                           {"kEvictStores", tiles.bulk_stores == 2}}}};
+                           {"kPrefetchTokens", tiles.prefetch_tokens}}}};
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,

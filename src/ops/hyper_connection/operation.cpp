@@ -77,21 +77,17 @@ class HyperConnection final
               spec("up_mma", kWarpgroupThreads, {tokens, {"kColumns", tiles.up_columns}})};
     }
     const auto ringed = [&](const char* name, int weight_stages, int token_stages,
-                            const std::vector<Constant>& own, std::initializer_list<int> widths) {
+                            std::initializer_list<int> widths) {
       KernelSpec kernel =
           spec(name, (tiles.warpgroups + 1) * kWarpgroupThreads,
                {tokens, {"kWeightStages", weight_stages}, {"kTokenStages", token_stages}});
-      kernel.constants.insert(kernel.constants.end(), own.begin(), own.end());
       for (const int n : widths) kernel.wgmma_shapes.push_back({.n = n, .a_in_registers = true});
       return kernel;
     };
     const int half_rank = parsed().rank / 2;
     return {ringed("down_wgmma", tiles.down_weight_stages, tiles.down_token_stages,
-                   {{"kPrefetchSteps", tiles.down_prefetch_steps},
-                    {"kWeighsFragments", tiles.weigh_fragments == 1}},
                    {half_rank, half_rank + kExtraOutputs}),
-            ringed("up_wgmma", tiles.up_weight_stages, tiles.up_token_stages,
-                   {{"kPrefetchSteps", tiles.up_prefetch_steps}}, {2 * kStepColumns})};
+            ringed("up_wgmma", tiles.up_weight_stages, tiles.up_token_stages, {2 * kStepColumns})};
   }
 
   [[nodiscard]] std::vector<Config> guesses(residual::TokenBucket bucket,

@@ -14,7 +14,7 @@ constexpr int kPanelRowBytes = kStepColumns * kElementBytes;
 constexpr int kStageBarrierBytes = 16;
 
 // The up projection's ring must hold one warpgroup's whole turn, which is five panels at most.
-constexpr std::array<TileField<Tiles>, 14> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 11> kTileFields = {{
     {"schedule", &Tiles::schedule, kMma, kThin},
     {"combine_warps", &Tiles::combine_warps, 1, 16},
     {"split_lanes", &Tiles::split_lanes, 1, 8},
@@ -24,9 +24,6 @@ constexpr std::array<TileField<Tiles>, 14> kTileFields = {{
     {"down_token_stages", &Tiles::down_token_stages, 2, 8},
     {"up_weight_stages", &Tiles::up_weight_stages, 5, 12},
     {"up_token_stages", &Tiles::up_token_stages, 2, 4},
-    {"down_prefetch_steps", &Tiles::down_prefetch_steps, 0, 8},
-    {"up_prefetch_steps", &Tiles::up_prefetch_steps, 0, 8},
-    {"weigh_fragments", &Tiles::weigh_fragments, 0, 1},
     {"down_warps", &Tiles::down_warps, 8, 16},
     {"up_warps", &Tiles::up_warps, 4, 16},
 }};

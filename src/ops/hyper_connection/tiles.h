@@ -27,10 +27,6 @@ struct Tiles {
   int down_token_stages = 0;
   int up_weight_stages = 0;
   int up_token_stages = 0;
-  // Runs of this many steps' tokens are asked into L2 ahead of the ring, or none.
-  int down_prefetch_steps = 0;
-  int up_prefetch_steps = 0;
-  int weigh_fragments = 0;  // 1: tokens are weighed as A registers, not in their stage
   // kThin.
   int down_warps = 0;
   int up_warps = 0;

@@ -29,19 +29,17 @@ KernelSpec scan_spec(const Descriptor& descriptor, const Tiles& tiles, Pass pass
   const int threads = scan_threads(descriptor, tiles, pass);
   const ScanTiles& scan = tiles.scan;
   const ChunkTiles& chunk = tiles.chunk;
-  KernelSpec spec = descriptor.version == 1
-                        ? spec_of(descriptor, "scan", threads,
-                                  {{"kBlockChannels", scan.block_channels},
-                                   {"kLaneStates", scan.lane_states},
-                                   {"kLaneChannels", scan.lane_channels},
-                                   {"kTileTokens", scan.tile_tokens},
-                                   {"kBurstTokens", scan.burst_tokens},
-                                   {"kPolynomialPeriod", scan.polynomial_period}})
-                        : spec_of(descriptor, "chunk_scan", threads,
-                                  {{"kChunkTokens", chunk.tokens},
-                                   {"kBlockDims", chunk.block_dims},
-                                   {"kStages", chunk.stages},
-                                   {"kWgmma", chunk.wgmma != 0}});
+  KernelSpec spec = descriptor.version == 1 ? spec_of(descriptor, "scan", threads,
+                                                      {{"kBlockChannels", scan.block_channels},
+                                                       {"kLaneStates", scan.lane_states},
+                                                       {"kLaneChannels", scan.lane_channels},
+                                                       {"kTileTokens", scan.tile_tokens},
+                                                       {"kBurstTokens", scan.burst_tokens}})
+                                            : spec_of(descriptor, "chunk_scan", threads,
+                                                      {{"kChunkTokens", chunk.tokens},
+                                                       {"kBlockDims", chunk.block_dims},
+                                                       {"kStages", chunk.stages},
+                                                       {"kWgmma", chunk.wgmma != 0}});
   spec.constants.push_back({"kSummarize", pass == Pass::kSummarize});
   spec.shared_bytes = scan_shared_bytes(descriptor, tiles, pass);
   if (chunk.wgmma != 0) {

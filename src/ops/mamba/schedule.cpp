@@ -70,7 +70,6 @@ Schedule schedule_for(const Descriptor& descriptor, const Tiles& tiles, const Li
   for (int cuts = 0; cuts <= most_summaries(descriptor, tokens); ++cuts) {
     const int span_tokens = round_up(ceil_div(tokens, cuts + 1), kSpanMultiple);
     const int spans = ceil_div(tokens, span_tokens);
-    if (cuts + 1 == tiles.scan.spans) consider(span_tokens, true, 0);
     consider(span_tokens, true,
              model.pass(spans, span_tokens) +
                  model.pass(spans - 1, model.summary_share * std::min(span_tokens, longest)));

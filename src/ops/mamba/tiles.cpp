@@ -15,14 +15,12 @@ constexpr std::array<TileField<StepTiles>, 3> kStepFields = {{
     {"vectors", &StepTiles::vectors, 1, 8},
 }};
 
-constexpr std::array<TileField<ScanTiles>, 7> kScanFields = {{
+constexpr std::array<TileField<ScanTiles>, 5> kScanFields = {{
     {"block_channels", &ScanTiles::block_channels, 32, 256},
     {"lane_states", &ScanTiles::lane_states, 2, 16},
     {"lane_channels", &ScanTiles::lane_channels, 1, 4},
     {"tile_tokens", &ScanTiles::tile_tokens, 8, 128},
     {"burst_tokens", &ScanTiles::burst_tokens, 2, 32},
-    {"polynomial_period", &ScanTiles::polynomial_period, 0, 64},
-    {"spans", &ScanTiles::spans, 0, 32},
 }};
 
 constexpr std::array<TileField<ChunkTiles>, 5> kChunkFields = {{

@@ -23,8 +23,6 @@ struct ScanTiles {
   int lane_channels = 0;
   int tile_tokens = 0;
   int burst_tokens = 0;
-  int polynomial_period = 0;  // one exponential in so many spares the special function unit
-  int spans = 0;              // that cut the prompts. 0: the cost model chooses
 };
 
 // templates/mamba/chunk_scan.cu: Mamba-2.

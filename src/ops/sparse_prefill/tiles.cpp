@@ -19,12 +19,8 @@ constexpr std::array<TileField<Tiles>, 5> kTwoPhaseFields = {{
     {"parts_in_flight", &Tiles::parts_in_flight, 1, 16},
 }};
 
-constexpr std::array<TileField<Tiles>, 4> kSweepFields = {{
-    {"step_keys", &Tiles::step_keys, 16, 32},
-    {"bulk_copies", &Tiles::bulk_copies, 0, 1},
-    {"prefetch", &Tiles::prefetch, 0, 1},
-    {"heads_together", &Tiles::heads_together, 0, 1},
-}};
+constexpr std::array<TileField<Tiles>, 1> kSweepFields = {
+    {{"step_keys", &Tiles::step_keys, 16, 32}}};
 
 std::span<const TileField<Tiles>> tile_fields(const Descriptor& descriptor) {
   if (descriptor.two_phases()) return kTwoPhaseFields;
@@ -41,7 +37,6 @@ int shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
 // Null if there is none.
 const char* flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
   if (!descriptor.two_phases()) {
-    if (tiles.bulk_copies != 0 && target.arch != "sm_90a") return "bulk_copies needs sm_90a";
     return tiles.step_keys % 16 != 0 ? "step_keys must be 16 or 32" : nullptr;
   }
   if (tiles.wgmma != 0 && target.arch != "sm_90a") return "wgmma needs sm_90a";
@@ -98,16 +93,9 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
                       .constants = std::move(own)};
   };
   if (!descriptor.two_phases()) {
-    KernelSpec sweep = spec("sweep", 32,
-                            {{"kStepKeys", tiles.step_keys},
-                             {"kWgmma", false},
-                             {"kBulkCopies", tiles.bulk_copies != 0},
-                             {"kPrefetch", tiles.prefetch != 0},
-                             {"kHeadsTogether", tiles.heads_together != 0}});
-    const int row_bytes =
-        descriptor.attention.head_dim * kElementBytes + tiles.bulk_copies * kSweepRowPadding;
+    KernelSpec sweep = spec("sweep", 32, {{"kStepKeys", tiles.step_keys}, {"kWgmma", false}});
     sweep.shared_bytes =
-        kSweepTiles * (tiles.step_keys * row_bytes + tiles.bulk_copies * kSweepBarrierBytes);
+        kSweepTiles * tiles.step_keys * descriptor.attention.head_dim * kElementBytes;
     return {sweep};
   }
   const Constant item_choices{"kItemChoices", tiles.item_choices};
@@ -127,12 +115,8 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
 std::vector<Tiles> candidates(const Descriptor& descriptor, const Target& target) {
   if (!descriptor.two_phases()) {
     // The widest heads leave neither the registers nor the shared memory for longer steps.
-    std::vector<Tiles> options;
-    if (descriptor.attention.head_dim <= 128) options.push_back({.step_keys = 32});
-    options.push_back({.step_keys = 16});
-    if (target.arch == "sm_90a")
-      options.push_back({.step_keys = options.front().step_keys, .bulk_copies = 1});
-    return options;
+    if (descriptor.attention.head_dim > 128) return {{.step_keys = 16}};
+    return {{.step_keys = 32}, {.step_keys = 16}};
   }
   // Enough rows to be worth their keys, and few enough for the last item to end soon.
   const int choices = std::clamp(2048 / descriptor.attention.group(), 8, 128);

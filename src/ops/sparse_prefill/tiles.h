@@ -17,11 +17,7 @@ struct Tiles {
   int item_choices = 0;     // the most that a block of threads takes at a time
   int parts_in_flight = 0;  // partial rows that the merge loads together
 
-  // Of the sweep.
-  int step_keys = 0;
-  int bulk_copies = 0;     // 1: one for each row, on Hopper. 0: cp.async
-  int prefetch = 0;        // of the keys two steps ahead, into L2
-  int heads_together = 0;  // 1: a token's KV heads run side by side. 0: one head after another
+  int step_keys = 0;  // of the sweep
 };
 
 // Of two phases. A sweep is one kernel.
