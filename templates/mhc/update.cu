@@ -97,14 +97,6 @@ KILN_DEVICE void read_rows(uint4 (&rows)[kStreams + 1], u32 address) {
   }
 }
 
-// Each thread empties the chunks that it refills next, so this needs no barrier of its own.
-KILN_DEVICE void store_step(const Params& params, int turn) {
-  const auto [token, column, exists, address] = CopiedChunk(params, turn);
-  uint4 rows[kStreams + 1];
-  read_rows(rows, address);
-  store_rows(params, rows, token, column, exists);
-}
-
 struct Coefficients {
   float of_stream[kStreams];
 
@@ -149,14 +141,7 @@ KILN_DEVICE void run_step(const Params& params, const Projection& projection, in
     }
     rows[kStreams] = pack_chunk(mixed);
   }
-  if constexpr (kStagedStores) {
-#pragma unroll
-    for (int row = 0; row < kStreams + kSinglePass; ++row) {
-      store_shared(address + row * kLayout.row_bytes(), rows[row]);
-    }
-  } else {
-    store_rows(params, rows, token, column, exists);
-  }
+  store_rows(params, rows, token, column, exists);
   if (params.weight_rows == 0) return;
   StepSums sums;
 #pragma unroll
@@ -192,7 +177,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   for (int turn = 0;; ++turn) {
     wait_for_copies<kStages - 2>();
     __syncthreads();
-    if (kStagedStores && turn > 0) store_step(params, turn - 1);
     load_step(params, turn + kStages - 1);
     if (turn > 0) store_partials(params, turn - 1);
     if (first_token(turn) >= params.tokens) break;

@@ -173,13 +173,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     for (int rank = warp; rank < kRanks; rank += kWarps) fill_quotas(plan, rank);
     __syncthreads();
   }
-  if constexpr (kDropWorkers) {
-    for_each_index<kExperts>([&](int expert, int) {
-      const int dropped = drop_earlier_workers(plan, expert, shared.first_numbers[expert]);
-      shared.first_numbers[expert] -= dropped;
-      shared.end_numbers[expert] -= dropped;
-    });
-  }
+  for_each_index<kExperts>([&](int expert, int) {
+    const int dropped = drop_earlier_workers(plan, expert, shared.first_numbers[expert]);
+    shared.first_numbers[expert] -= dropped;
+    shared.end_numbers[expert] -= dropped;
+  });
   lay_out_buffers(plan, params);
   __syncthreads();
 

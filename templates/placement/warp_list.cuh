@@ -127,7 +127,7 @@ struct KeyedList {
 // value within the range that its list and 0 span at first.
 template <typename Loop, int... kCounts>
 KILN_DEVICE void run_greedy(Loop loop, const WarpList<kCounts>&... lists) {
-  if (kKeyedPicks && (KeyedList<kCounts>::can_hold(lists) && ...)) {
+  if ((KeyedList<kCounts>::can_hold(lists) && ...)) {
     __syncwarp();  // lane 0 will overwrite what the others read their values from
     loop(KeyedList<kCounts>(lists)...);
   } else {

@@ -48,19 +48,15 @@ class StoredWeights {
 struct StoredFilter {
   StoredWeights<kChunkElements * kTaps> weights;
   StoredWeights<kChunkElements> bias;
-
-  KILN_DEVICE StoredFilter(const Params& params, int channel)
-      : weights(params.weight, channel * kTaps), bias(params.bias, channel) {}
 };
+
+KILN_DEVICE StoredFilter fetch_filter(const Params& params, int channel) {
+  return {{params.weight, channel * kTaps}, {params.bias, channel}};
+}
 
 struct Filter {
   Floats<kChunkElements * kTaps> weights;
-  Floats<kChunkElements> bias{};
-
-  KILN_DEVICE Filter(const Params& params, int channel)
-      : weights(load_weights<kChunkElements * kTaps>(params.weight, channel * kTaps)) {
-    if (params.bias.data != nullptr) bias = load_weights<kChunkElements>(params.bias, channel);
-  }
+  Floats<kChunkElements> bias;
 
   KILN_DEVICE explicit Filter(const StoredFilter& stored)
       : weights(stored.weights.widened()), bias(stored.bias.widened()) {}
@@ -83,14 +79,6 @@ struct Filter {
     return narrow(sums);
   }
 };
-
-KILN_DEVICE auto fetch_filter(const Params& params, int channel) {
-  if constexpr (kLateWidening) {
-    return StoredFilter(params, channel);
-  } else {
-    return Filter(params, channel);
-  }
-}
 
 // A thread's channels of one slot, as kPast rows.
 class State {
@@ -139,7 +127,7 @@ class State {
 
 KILN_DEVICE void convolve_request_start(const Params& params, int index, int channel) {
   if (channel >= kChannels) return;
-  const auto fetched = fetch_filter(params, channel);
+  const StoredFilter fetched = fetch_filter(params, channel);
   const StateRequest request = load_state_request(params.batch, index);
   if (request.length() == 0) return;
 
@@ -166,20 +154,6 @@ KILN_DEVICE void convolve_request_start(const Params& params, int index, int cha
   state.store(latest);
 }
 
-// A request of one token needs fewer registers, so that more blocks run at once.
-KILN_DEVICE void convolve_decode(const Params& params, int token, int channel) {
-  if (channel >= kChannels) return;
-  Row window[kTaps] = {};
-  window[kPast] = Row::load(row_of(params.x, token) + channel);
-  const auto fetched = fetch_filter(params, channel);
-  const StateRequest request = load_state_request(params.batch, token);
-  if (request.length() == 0) return;
-  const State state(params, request.slot, channel);
-  if (request.has_state) state.load(window);
-  state.store(window + 1);
-  Filter(fetched).apply(window).store(row_of(params.out, token) + channel);
-}
-
 // Whether `token` has kPast tokens of its own request before it.
 KILN_DEVICE bool is_inner_token(const StateBatch& batch, int token) {
   const StateRequest request = request_near(batch, token);
@@ -196,7 +170,7 @@ KILN_DEVICE void convolve_tile(const Params& params, int first, int channel) {
     rows[i] = load_row_if(channel < kChannels && u32(token) < u32(params.batch.tokens),
                           row_of(params.x, token) + channel);
   }
-  const auto fetched = fetch_filter(params, min(channel, kChannels - kChunkElements));
+  const StoredFilter fetched = fetch_filter(params, min(channel, kChannels - kChunkElements));
   const u32 inner =
       __ballot_sync(kAllLanes, is_inner_token(params.batch, first + lane_index() % kTileTokens));
   if (inner == 0 || channel >= kChannels) return;
@@ -213,9 +187,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   join_kernel_chain();
   const int channel = (blockIdx.x % kBlocksAcross * kThreads + threadIdx.x) * kChunkElements;
   const int task = blockIdx.x / kBlocksAcross;
-  if constexpr (kDecodesOnly) {
-    convolve_decode(params, task, channel);
-  } else if (task < params.batch.requests) {
+  if (task < params.batch.requests) {
     convolve_request_start(params, task, channel);
   } else {
     convolve_tile(params, (task - params.batch.requests) * kTileTokens, channel);

@@ -105,7 +105,7 @@ class Merge final : public residual::TokenOperation<Descriptor, kiln_attn_res_ar
         TeamTiles team = team_of(parsed().hidden, blocks, threads, 32, 4 + 8 * sources, target);
         if (team.blocks_per_sm == 0 && sources > 2) continue;
         if (team.blocks_per_sm == 0 || bucket == residual::kTokens16) team.blocks_per_sm = 1;
-        return to_config({team, sources});
+        return to_config({team, sources, bucket == residual::kManyTokens ? 2 : 0});
       }
     };
     if (bucket == residual::kTokens16)

@@ -19,9 +19,9 @@ constexpr int kMostMmaWarps = 16;
 
 struct Tiles {
   TeamTiles team;
-  int mma = 0;             // 1: on tensor cores, where a lane's chunks are of a warp's pieces
-  int cluster_tokens = 0;  // the most that a cluster then takes
-  int prefetch_tokens = 0;
+  int mma = 0;              // 1: on tensor cores, where a lane's chunks are of a warp's pieces
+  int cluster_tokens = 0;   // the most that a cluster then takes
+  int prefetch_tokens = 0;  // how far ahead blocks are asked into L2
 };
 
 constexpr std::array<TileField<Tiles>, 3> kTileFields = {{
@@ -146,7 +146,9 @@ class Summary final
       team.cluster_blocks *= 2;
     }
     if (mma_flaw(parsed(), team, target) == nullptr) {
-      return {to_config({.team = team, .mma = 1, .cluster_tokens = 32}), guess(8)};
+      const int ahead = bucket == residual::kManyTokens ? 3 : 0;
+      return {to_config({.team = team, .mma = 1, .cluster_tokens = 32, .prefetch_tokens = ahead}),
+              guess(8)};
     }
     if (bucket == residual::kTokens16) return {guess(8), guess(4)};
     return {guess(8), guess(4), guess(2)};

@@ -23,6 +23,7 @@ constexpr double kStoredSumsPerUs = 146e3;
 constexpr double kClusterUs = 1;
 
 constexpr std::size_t kMostCandidates = 8;
+constexpr double kUnknownTileMargin = 1.15;  // that it must promise, to be the best guess
 
 // The 8-norm: little more than the slowest, unless another comes close.
 double overlapped_us(std::initializer_list<double> bounds) {
@@ -107,7 +108,7 @@ std::vector<Tiles> transposed_tiles(const Descriptor& descriptor, int rows, cons
                        .token_step = token_tile <= 16 ? 8 : wide_step,
                        .weight_rows = weight_rows,
                        .warpgroups = slabs == 4 ? 2 : slabs,
-                       .scale_steps = 1},
+                       .scale_steps = descriptor.fp8_x && token_tile >= 128 ? 8 : 1},
                       rows, target, legal);
     }
     // Those would make the same cut as a narrower tile, with fewer stages.
@@ -131,10 +132,17 @@ void append_upright_tiles(const Descriptor& descriptor, int rows, const Target& 
                        .weight_rows = weight_rows,
                        .warpgroups = token_tile == 192 ? 3 : 2,
                        .scale_steps = descriptor.fp8_x ? 8 : 1,
-                       .upright = 1},
+                       .upright = 1,
+                       .take_turns = descriptor.shape.is_fp8() ? 1 : 0},
                       rows, target, legal);
     }
   }
+}
+
+// The model was fitted to transposed tiles, and checked on upright ones that span a scale block.
+bool is_well_known(const Descriptor& descriptor, const Tiles& tiles) {
+  return tiles.upright == 0 || (descriptor.shape.is_fp8() && tiles.token_tile == 256 &&
+                                tiles.weight_rows == 128 && tiles.multicast == kSharedWeights);
 }
 
 }  // namespace
@@ -156,8 +164,9 @@ std::vector<Tiles> ranked_tiles(const Descriptor& descriptor, int rows, const Ta
   std::vector<Tiles> legal = transposed_tiles(descriptor, rows, target);
   append_upright_tiles(descriptor, rows, target, legal);
   rank_by_cost(legal, cost, legal.size());
-  // The model is fitted to transposed tiles, so one of those is the best guess.
-  const auto guess = std::ranges::find(legal, 0, &Tiles::upright);
+  const auto guess = std::ranges::min_element(legal, {}, [&](const Tiles& tiles) {
+    return cost(tiles) * (is_well_known(descriptor, tiles) ? 1 : kUnknownTileMargin);
+  });
   if (guess != legal.end()) std::rotate(legal.begin(), guess, guess + 1);
   legal.resize(std::min(legal.size(), kMostCandidates));
   return legal;

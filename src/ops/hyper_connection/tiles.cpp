@@ -97,8 +97,8 @@ std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBuck
                        .warpgroups = many ? 2 : 1,
                        .down_weight_stages = 3,
                        .down_token_stages = 3,
-                       .up_weight_stages = 8,
-                       .up_token_stages = 3,
+                       .up_weight_stages = many ? 10 : 8,
+                       .up_token_stages = many ? 2 : 3,
                        .down_warps = 16,
                        .up_warps = 8};
   Tiles hopper = portable;

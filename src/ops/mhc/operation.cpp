@@ -90,7 +90,6 @@ class Mhc final : public residual::TokenOperation<Descriptor, kiln_mhc_args> {
                            single_pass,
                            {"kStages", tiles.stages},
                            {"kBlocksPerSm", tiles.blocks_per_sm},
-                           {"kStagedStores", tiles.staged_stores == 1},
                            {"kEvictEarly", (tiles.evict_early & 1) != 0},
                            {"kEvictStores", (tiles.evict_early & 2) != 0}}},
             {.entry = "mhc_finish",

@@ -12,12 +12,11 @@ namespace {
 // The weights take 96 registers a thread.
 constexpr int kWarpsPerSm = 8;
 
-constexpr std::array<TileField<Tiles>, 7> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 6> kTileFields = {{
     {"slice_warps", &Tiles::slice_warps, kLeastSliceWarps, 12},
     {"stages", &Tiles::stages, 2, 8},
     {"blocks_per_sm", &Tiles::blocks_per_sm, 1, 6},
     {"evict_early", &Tiles::evict_early, 0, 3},
-    {"staged_stores", &Tiles::staged_stores, 0, 1},
     {"lane_chunks", &Tiles::lane_chunks, 1, 8},
     {"token_lanes", &Tiles::token_lanes, 8, 32},
 }};
@@ -61,7 +60,9 @@ std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBuck
   };
   if (bucket == residual::kTokens16) return {guess(2, 2, 512), guess(4, 2, 512)};
   if (bucket == residual::kTokens256) return {guess(4, 3, 512), guess(8, 3, 512)};
-  return {guess(8, 4, 256), guess(7, 4, 256), guess(4, 4, 256)};
+  Tiles evicting = guess(8, 4, 256);
+  evicting.evict_early = 3;
+  return {guess(8, 4, 256), evicting, guess(7, 4, 256), guess(4, 4, 256)};
 }
 
 }  // namespace kiln::mhc

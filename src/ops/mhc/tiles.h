@@ -14,8 +14,7 @@ struct Tiles {
   int slice_warps = 0;  // each keeps 32 columns
   int stages = 0;
   int blocks_per_sm = 0;
-  int evict_early = 0;    // what leaves L2 first. 1: the rows loaded; 2: the new streams; 3: both
-  int staged_stores = 0;  // 1: results pass through shared memory, and leave in whole lines
+  int evict_early = 0;  // what leaves L2 first. 1: the rows loaded; 2: the new streams; 3: both
   // The second.
   int lane_chunks = 0;  // 16-byte chunks of a row that one thread takes
   int token_lanes = 0;  // that add up one token's partials

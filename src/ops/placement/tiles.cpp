@@ -9,13 +9,11 @@
 namespace kiln::placement {
 namespace {
 
-constexpr std::array<TileField<Tiles>, 6> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 4> kTileFields = {{
     {"threads", &Tiles::threads, kLeastThreads, 1024},
     {"thread_pairs", &Tiles::thread_pairs, 1, 8},
     {"sum_apart", &Tiles::sum_apart, 0, 1},
-    {"keyed_picks", &Tiles::keyed_picks, 0, 1},
     {"thread_layout", &Tiles::thread_layout, 0, 1},
-    {"drop_workers", &Tiles::drop_workers, 0, 1},
 }};
 
 int warp_count_bytes(const Descriptor& descriptor, int threads) {
@@ -57,9 +55,7 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
                          .threads = tiles.threads,
                          .constants = constants};
   constants.insert(constants.end(), {{"kSumApart", tiles.sum_apart != 0},
-                                     {"kKeyedPicks", tiles.keyed_picks != 0},
-                                     {"kThreadLayout", tiles.thread_layout != 0},
-                                     {"kDropWorkers", tiles.drop_workers != 0}});
+                                     {"kThreadLayout", tiles.thread_layout != 0}});
   return {count,
           {.entry = "placement_place",
            .template_path = "placement/place.cu",
@@ -73,11 +69,10 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, int pairs, const Tar
   const int apart = descriptor.ranks > 16 ? 1 : 0;
   const int thread_pairs = pairs <= 32 * threads ? 1 : 2;
   const int thread_layout = descriptor.home_experts() <= 16 ? 1 : 0;
-  return {{threads, thread_pairs, apart},
-          {threads, thread_pairs, apart, 1, thread_layout, 1},
-          {threads, thread_pairs, 1 - apart},
-          {threads, 2 * thread_pairs, apart},
-          {threads / 2, 2 * thread_pairs, apart}};
+  return {{threads, thread_pairs, apart, thread_layout},
+          {threads, thread_pairs, 1 - apart, thread_layout},
+          {threads, thread_pairs == 1 ? 2 : 1, apart, thread_layout},
+          {threads / 2, 2 * thread_pairs, apart, thread_layout}};
 }
 
 }  // namespace kiln::placement

@@ -14,9 +14,7 @@ struct Tiles {
   int threads = 0;
   int thread_pairs = 0;
   int sum_apart = 0;      // 1: the counting kernel sums `counts` over the ranks. 0: each block does
-  int keyed_picks = 0;    // a value and its index share a word, where they fit
   int thread_layout = 0;  // 1: a thread lays out each group of the buffers. 0: a warp each buffer
-  int drop_workers = 0;   // a block passes over an expert's earlier workers once, not for each pair
 
   [[nodiscard]] int pairs() const { return threads * thread_pairs; }
 };

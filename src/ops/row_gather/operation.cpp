@@ -14,7 +14,7 @@ struct Tiles {
   int warps = 0;
   int loads = 0;    // of 16 bytes, that a thread has in flight
   int blocks = 0;   // at most; the other SMs are left to the layer that runs beside the gather
-  int by_head = 0;  // 1: all tokens of one head, then of the next
+  int by_head = 0;  // 1: one head after another, so that fewer host pages are in use at once
 };
 
 constexpr std::array<TileField<Tiles>, 4> kTileFields = {{
@@ -81,7 +81,7 @@ class RowGather final : public Operation {
   [[nodiscard]] std::vector<Config> candidates(std::size_t bucket,
                                                const Target& /*target*/) const override {
     if (bucket == kFewTokens) return {to_config({8, 2, 64}), to_config({8, 4, 32})};
-    return {to_config({8, 4, 32}), to_config({8, 4, 32, 1}), to_config({8, 8, 16})};
+    return {to_config({8, 4, 32, 1}), to_config({8, 8, 16, 1})};
   }
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,

@@ -8,19 +8,15 @@
 namespace kiln::short_conv {
 namespace {
 
-// None changes the order of any sum, so every config gives the same bits.
+// Neither changes the order of any sum, so every config gives the same bits.
 struct Tiles {
-  int warps = 0;          // each takes 256 channels
-  int tile_tokens = 0;    // that one thread loads at once
-  int late_widening = 0;  // 1: the filter stays as stored until all other loads are under way
-  int decode_kernel = 0;  // 1: a batch without q_starts has a kernel of its own
+  int warps = 0;        // each takes 256 channels
+  int tile_tokens = 0;  // that one thread loads at once
 };
 
-constexpr std::array<TileField<Tiles>, 4> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 2> kTileFields = {{
     {"warps", &Tiles::warps, 1, 8},
     {"tile_tokens", &Tiles::tile_tokens, 1, 32},
-    {"late_widening", &Tiles::late_widening, 0, 1},
-    {"decode_kernel", &Tiles::decode_kernel, 0, 1},
 }};
 
 enum BucketIndex : std::uint8_t { kFewTokens, kManyTokens };
@@ -39,9 +35,8 @@ Tiles legal_tiles(const Config& config) {
 
 class ConvLauncher final : public Launcher {
  public:
-  ConvLauncher(std::span<const Kernel> kernels, int channels, const Tiles& tiles)
-      : kernel_(kernels.front()),
-        decode_kernel_(kernels.back()),
+  ConvLauncher(const Kernel& kernel, int channels, const Tiles& tiles)
+      : kernel_(kernel),
         blocks_across_(ceil_div(channels, 256 * tiles.warps)),
         tile_tokens_(tiles.tile_tokens) {}
 
@@ -50,13 +45,11 @@ class ConvLauncher final : public Launcher {
     const StateBatch& batch = params.batch;
     if (batch.tokens == 0 || batch.requests == 0) return;
     const int tiles = batch.q_starts != nullptr ? ceil_div(batch.tokens, tile_tokens_) : 0;
-    const Kernel& kernel = batch.q_starts != nullptr ? kernel_ : decode_kernel_;
-    kernel.launch((batch.requests + tiles) * blocks_across_, &params, stream);
+    kernel_.launch((batch.requests + tiles) * blocks_across_, &params, stream);
   }
 
  private:
   Kernel kernel_;
-  Kernel decode_kernel_;
   int blocks_across_;
   int tile_tokens_;
 };
@@ -90,26 +83,21 @@ class ShortConv final : public Operation {
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& /*target*/) const override {
     const Tiles tiles = legal_tiles(config);
-    const auto spec = [&](bool decodes_only) -> KernelSpec {
-      return {.entry = "short_conv",
-              .template_path = "short_conv/short_conv.cu",
-              .element = descriptor_.dtype,
-              .threads = 32 * tiles.warps,
-              .constants = {{"kChannels", descriptor_.channels},
-                            {"kTaps", descriptor_.taps},
-                            {"kSilu", descriptor_.silu},
-                            {"kTileTokens", tiles.tile_tokens},
-                            {"kLateWidening", tiles.late_widening != 0},
-                            {"kDecodesOnly", decodes_only}}};
-    };
-    if (tiles.decode_kernel == 0) return {spec(false)};
-    return {spec(false), spec(true)};
+    return {{.entry = "short_conv",
+             .template_path = "short_conv/short_conv.cu",
+             .element = descriptor_.dtype,
+             .threads = 32 * tiles.warps,
+             .constants = {{"kChannels", descriptor_.channels},
+                           {"kTaps", descriptor_.taps},
+                           {"kSilu", descriptor_.silu},
+                           {"kTileTokens", tiles.tile_tokens}}}};
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& /*target*/) const override {
-    return std::make_unique<ConvLauncher>(loaded, descriptor_.channels, legal_tiles(config));
+    return std::make_unique<ConvLauncher>(loaded.front(), descriptor_.channels,
+                                          legal_tiles(config));
   }
 
   [[nodiscard]] Limits validate(const void* args, int device) const override {

@@ -115,12 +115,12 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, int rows, const Targ
   };
   // A few winners usually come from a short row, which is cheap to read twice.
   if (rows > 256) {
-    add({32, 1, 2, 1, 32});
     add({32, 1, 2, 1, 32, 8, 1, 64});
+    add({32, 1, 2, 1, 32});
     add({64, 1, 4, 1, 12});
   }
-  add({256, 1, 1, 1, 4});
   if (descriptor.top_k <= 32) add({256, 1, 1, 1, 4, 1, 0, 64});
+  add({256, 1, 1, 1, 4});
   // A GPU has room for fewer clusters than its SMs suggest.
   if (rows <= 8) add({1024, 8, 2, 32, 1});
   if (rows <= 24) add({1024, 4, 4, 32, 1});
