@@ -21,7 +21,8 @@ class Batch:
     def __init__(self, row: Row) -> None:
         (entry,) = row["batch"]
         tokens, dim = (entry.get("count", 1), entry["q"]), row["head_dim"]
-        heads, value_heads = row["heads"], row.get("value_heads", row["heads"])
+        heads: int = row["heads"]
+        value_heads: int = row.get("value_heads", heads)
         gates = (value_heads,) if row.get("decay") == "head" else (value_heads, dim)
         self.gate_bound = None if row.get("gate") == "softplus" else row.get("gate_bound", 5.0)
         self.out_norm, self.taps = row.get("out_norm"), row.get("conv_taps", 0)

@@ -40,7 +40,9 @@ def main(device: str = "cuda", drain: Callable[[], None] = torch.cuda.synchroniz
     tensors: dict[str, Any] = {"q": q, "k": cache, "v": cache, "q_starts": starts}
     tensors |= {"kv_lens": lens, "block_table": table}
     # Compiled code would copy arguments that share memory.
-    with_out = {name: tensor.clone() for name, tensor in tensors.items()} | {"out": out}
+    with_out: dict[str, Any] = {name: tensor.clone() for name, tensor in tensors.items()} | {
+        "out": out
+    }
     descriptor = kiln.torch.describe(
         "attention", q_heads=32, kv_heads=8, head_dim=128, page_size=16
     )

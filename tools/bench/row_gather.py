@@ -10,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from kiln_program import FOLDER
@@ -48,7 +49,7 @@ class Case:
         multipliers = torch.randint(2**62 // VOCABULARY, (ngram,), device="cuda") * 2 + 1
         hashing = ids, multipliers, sizes, sizes.cumsum(0) - sizes
         requests = self.row["options"].get("requests")
-        given = {"history": ids.new_zeros(requests or tokens, ngram - 1)}
+        given: dict[str, Any] = {"history": ids.new_zeros(requests or tokens, ngram - 1)}
         if requests:
             given["q_starts"] = torch.linspace(0, tokens, requests + 1, device="cuda").int()
         if self.is_fp8:

@@ -62,7 +62,7 @@ class Layer:
     dense: Launch
 
 
-def operation(op: str, tensors: dict[str, Any], **fields: Any) -> Callable[..., None]:
+def operation(op: str, /, tensors: dict[str, Any], **fields: Any) -> Callable[..., None]:
     return partial(kiln.torch.run, kiln.torch.describe(op, **fields), **tensors)
 
 

@@ -30,7 +30,7 @@ class Inputs:
     """What a layer hands to its delta rule."""
 
     per_token: dict[str, Tensor]
-    weights: dict[str, Tensor]
+    weights: dict[str, Any]
     fields: dict[str, Any]
     out_projection: nn.Module
 
@@ -117,7 +117,7 @@ def serve(inputs: Inputs, norm_eps: float) -> Tensor:
 
     heads = inputs.per_token["v"].shape[1]
     channels, taps = inputs.weights["conv_weight"].shape
-    pools = {
+    pools: dict[str, Any] = {
         "state": pool(heads, HEAD_DIM, HEAD_DIM),
         "conv_state": pool(channels, taps - 1 + DRAFTS, dtype=torch.bfloat16),
         "drafts": pool(DRAFTS, heads, 3 * HEAD_DIM),
@@ -125,7 +125,7 @@ def serve(inputs: Inputs, norm_eps: float) -> Tensor:
     outputs, first, accepted = [], 0, 0
     for true_tokens, drafts in steps():
         length = max(true_tokens, 1 + drafts)
-        tokens = {}
+        tokens: dict[str, Any] = {}
         for name, whole in inputs.per_token.items():
             noise = torch.randn_like(whole[: length - true_tokens])
             tokens[name] = torch.cat([whole[first : first + true_tokens], noise]).bfloat16()

@@ -5,6 +5,7 @@ It needs the Python package. Qwen's indexer is left out, since it loops over tok
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from sparse import PAGE_SIZE, Batch, normal, print_table
@@ -23,7 +24,7 @@ HIDDEN = 64
 END_SIZES = [(4096, 64), (2048, 128), (4, 64), (64, 64), (64, 128), (64, 16)]
 
 
-def selection_cells(theirs: Launch, heads: int, k: int, **fields: int) -> list[float]:
+def selection_cells(theirs: Launch, heads: int, k: int, **fields: Any) -> list[float]:
     batch = Batch(1, PROMPT, PROMPT)
     q, keys = normal(PROMPT, heads, 128), normal(batch.pages, PAGE_SIZE, 128)
     index = partial(kiln.torch.index_scores, q, keys, **batch.paged, **fields)
