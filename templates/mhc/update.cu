@@ -37,7 +37,7 @@ KILN_DEVICE void load_coefficients(const Params& params, int turn) {
                    token < params.tokens && rows.data != nullptr);
 }
 
-// The chunk of each row that a thread moves between global and shared memory.
+// The chunk of each row that a thread copies into shared memory.
 struct CopiedChunk {
   int token;
   int column;

@@ -85,7 +85,8 @@ TEST_CASE("a gemm's pieces of K follow from its sizes alone", "[gemm]") {
 
 TEST_CASE("a gemm descriptor's mistakes are named", "[gemm]") {
   CHECK_REFUSED(make_gemm(R"({"inputs": 100})"), invalid("inputs", "8"));
-  CHECK_REFUSED(make_gemm(R"({"outputs": 50257})"), invalid("outputs", "8"));
+  CHECK_REFUSED(make_gemm(R"({"outputs": 50257})"), unsupported("outputs", "8"));
+  CHECK_REFUSED(make_gemm(R"({"router_outputs": 60})"), unsupported("router_outputs", "8"));
   CHECK_REFUSED(make_gemm(R"({"inputs": 264, "weights": "fp8_block128"})"),
                 invalid("inputs", "16"));
   CHECK_REFUSED(make_gemm(R"({"split_k": 0})"), invalid("split_k"));

@@ -82,7 +82,9 @@ TEST_CASE("residual descriptors parse to themselves, and have legal configs", "[
 }
 
 TEST_CASE("residual descriptors name what they refuse", "[residual][descriptor]") {
-  CHECK_REFUSED(make_residual("attn_res", R"({"hidden": 100})"), invalid("hidden", "64"));
+  CHECK_REFUSED(make_residual("attn_res", R"({"hidden": 100})"), unsupported("hidden", "64"));
+  CHECK_REFUSED(make_residual("mhc", R"({"hidden": 20480})"), unsupported("hidden", "16384"));
+  CHECK_REFUSED(make_residual("mhc", R"({"hidden": 0})"), invalid("hidden"));
   CHECK_REFUSED(make_residual("attn_res", R"({"norm_eps": 0})"), invalid("norm_eps"));
   CHECK_REFUSED(make_residual("attn_res", R"({"max_blocks": 4})"), invalid("max_blocks"));
   CHECK_REFUSED(make_residual("attn_res_summary", R"({"hidden": 16384})"),
@@ -92,7 +94,7 @@ TEST_CASE("residual descriptors name what they refuse", "[residual][descriptor]"
                 invalid("hidden", "128"));
   CHECK_REFUSED(make_residual("mhc", R"({"sinkhorn_rounds": 0})"), invalid("sinkhorn_rounds"));
   CHECK_REFUSED(make_residual("hyper_connection", R"({"streams": 2})"), unsupported("streams"));
-  CHECK_REFUSED(make_residual("hyper_connection", R"({"rank": 512})"), invalid("rank", "320"));
+  CHECK_REFUSED(make_residual("hyper_connection", R"({"rank": 512})"), unsupported("rank", "320"));
 }
 
 TEST_CASE_METHOD(Arguments<kiln_attn_res_args>, "attn_res' arguments are checked",

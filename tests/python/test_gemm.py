@@ -88,7 +88,7 @@ def test_mistakes_are_named(device):
     x, weight = normal(device, 3, 256), normal(device, 288, 256)
     with pytest.raises(kiln.InvalidArgumentError, match="3 and 2 axes"):
         kiln.torch.gemm(x[None], weight)
-    with pytest.raises(kiln.InvalidArgumentError, match="outputs"):
+    with pytest.raises(kiln.UnsupportedError, match="outputs"):
         kiln.torch.gemm(x, weight[:100])
     with pytest.raises(kiln.InvalidArgumentError, match="router_outputs is 288"):
         kiln.torch.gemm_with_router(x, weight, router_outputs=288)

@@ -39,7 +39,7 @@ class CommandLine {
   void add_trial_options(CLI::App& command);
 
  private:
-  CLI::App app_{"Compiles, tunes and caches attention and MoE kernels for one deployment.", "kiln"};
+  CLI::App app_{"Compiles, tunes and caches inference kernels for one deployment.", "kiln"};
   CLI::App* cache_group_;
   Options options_;
   std::map<CLI::App*, Action> actions_;

@@ -62,10 +62,12 @@ Descriptor parse_descriptor(const Json& json) {
                      "int4", "int8", "gptq", "awq"});
   if (weights != dtype) shape.format = gemm::WeightFormat::kFp8Block;
   shape.depth = gemm::parse_width(fields, "inputs", shape.format);
-  descriptor.router_outputs =
-      fields.integer("router_outputs", {.min = 0, .max = kMaxOutputs, .multiple_of = 8}, 0);
-  shape.outputs = fields.integer("outputs", {.min = 8, .max = kMaxOutputs, .multiple_of = 8}) +
-                  descriptor.router_outputs;
+  descriptor.router_outputs = fields.integer("router_outputs", {.min = 0, .max = kMaxOutputs}, 0);
+  shape.outputs = fields.integer("outputs", {.max = kMaxOutputs}) + descriptor.router_outputs;
+  if (shape.outputs % 8 != 0 || descriptor.router_outputs % 8 != 0) {
+    fields.unsupported(descriptor.router_outputs % 8 != 0 ? "router_outputs" : "outputs",
+                       "pad the weight's rows to a multiple of 8");
+  }
   shape.activation = gemm::parse_activation(fields, gemm::Activation::Kind::kNone);
   shape.layout = gemm::parse_layout(fields, shape.format, shape.activation);
   shape.bias = fields.boolean("bias", false);

@@ -13,9 +13,9 @@ Descriptor parse_descriptor(const Json& json) {
     fields.unsupported("streams", "Kiln has kernels for 4");
   }
   // Whole panels, and few enough that a thread's registers hold its share of all of them.
-  return {residual::parse_row_format(fields),
-          fields.integer("rank", {.min = 64, .max = 320, .multiple_of = 64}),
-          fields.boolean("zero_centered_norm", true)};
+  const int rank = fields.integer("rank", {.max = 65536});
+  if (rank % 64 != 0 || rank > 320) fields.unsupported("rank", "give a multiple of 64 up to 320");
+  return {residual::parse_row_format(fields), rank, fields.boolean("zero_centered_norm", true)};
 }
 
 Json canonical_json(const Descriptor& descriptor) {

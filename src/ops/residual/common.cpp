@@ -12,8 +12,12 @@ constexpr std::int64_t kMaxTokens = std::int64_t{1} << 24;
 }  // namespace
 
 RowFormat parse_row_format(const Fields& fields) {
+  const int hidden = fields.integer("hidden", {.max = 1 << 20});
+  if (hidden % 64 != 0 || hidden > 16384) {
+    fields.unsupported("hidden", "give a multiple of 64 up to 16384");
+  }
   return {.dtype = fields.dtype(),
-          .hidden = fields.integer("hidden", {.min = 64, .max = 16384, .multiple_of = 64}),
+          .hidden = hidden,
           .norm_eps = fields.number("norm_eps", 1e-30, 1, 1e-6)};
 }
 
