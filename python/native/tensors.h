@@ -39,7 +39,7 @@ class Tensors {
 
  private:
   struct View {
-    DLTensor tensor;
+    DLTensor tensor{nullptr, {kDLCPU, 0}, 0, {}, nullptr, nullptr, 0};
     union {
       float real;
       std::int32_t integer;
