@@ -43,7 +43,7 @@ class Tensors {
     union {
       float real;
       std::int32_t integer;
-    } scalar;
+    } scalar{};
   };
   struct Release {
     void operator()(DLManagedTensorVersioned* tensor) const { tensor->deleter(tensor); }
@@ -58,7 +58,7 @@ class Tensors {
   // A call's tensors are mostly of one type.
   nanobind::object last_type_;
   const DLPackExchangeAPI* last_exchange_ = nullptr;
-  std::array<View, 16> first_views_{};  // so that most calls allocate none
+  std::array<View, 16> first_views_;  // so that most calls allocate none
   std::size_t first_views_used_ = 0;
   std::forward_list<View> further_views_;
   std::vector<nanobind::object> capsules_;
