@@ -164,10 +164,11 @@ std::vector<Tiles> ranked_tiles(const Descriptor& descriptor, int rows, const Ta
   std::vector<Tiles> legal = transposed_tiles(descriptor, rows, target);
   append_upright_tiles(descriptor, rows, target, legal);
   rank_by_cost(legal, cost, legal.size());
-  const auto guess = std::ranges::min_element(legal, {}, [&](const Tiles& tiles) {
-    return cost(tiles) * (is_well_known(descriptor, tiles) ? 1 : kUnknownTileMargin);
-  });
-  if (guess != legal.end()) std::rotate(legal.begin(), guess, guess + 1);
+  const auto known = std::ranges::find_if(
+      legal, [&](const Tiles& tiles) { return is_well_known(descriptor, tiles); });
+  if (known != legal.end() && cost(*known) < kUnknownTileMargin * cost(legal.front())) {
+    std::rotate(legal.begin(), known, known + 1);
+  }
   legal.resize(std::min(legal.size(), kMostCandidates));
   return legal;
 }
