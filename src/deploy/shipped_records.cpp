@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "ops/edits.h"
 #include "runtime/serving_plan.h"
 #include "tuner/trial.h"
 
@@ -125,9 +126,9 @@ std::vector<cache::TuningRecord> shippable_records(std::span<const Placement> pl
     if (placement.target.arch != kShippedArch) continue;
     const Operation& operation = *placement.operation;
     for (cache::TuningRecord& record : store.list_tunings(operation.descriptor().dump())) {
-      if (is_current(record, placement) && legal_config(record, operation, placement.target)) {
-        records.push_back(std::move(record));
-      }
+      if (!is_current(record, placement)) continue;
+      const std::optional<Config> winner = legal_config(record, operation, placement.target);
+      if (winner && !is_edited(*winner)) records.push_back(std::move(record));
     }
   }
   return records;

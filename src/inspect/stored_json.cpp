@@ -1,6 +1,6 @@
 #include "inspect/stored_json.h"
 
-#include "ops/operation.h"
+#include "ops/config_text.h"
 #include "support/error.h"
 #include "support/parse_json.h"
 
@@ -39,7 +39,7 @@ std::string field_list(const Json& object) {
   if (!object.is_object()) return value_text(object);
   std::string list;
   for (const auto& [name, value] : object.items()) {
-    if (name != "op") list += (list.empty() ? "" : " ") + name + "=" + value_text(value);
+    if (name != "op") list += (list.empty() ? "" : " ") + field_text(name, value);
   }
   return list;
 }

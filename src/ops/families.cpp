@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "ops/dense_gemm/operation.h"
+#include "ops/edits.h"
 #include "ops/placement/operation.h"
 #include "ops/repack/operation.h"
 #include "ops/row_gather/operation.h"
@@ -56,7 +57,9 @@ std::unique_ptr<Operation> make_operation(const Json& descriptor) {
     fail(KILN_INVALID_ARGUMENT, "the descriptor needs the field \"op\": set it to one of {}", ops);
   }
   for (const Family& family : kFamilies) {
-    if (op->get_ref<const std::string&>() == family.op) return family.make(descriptor);
+    if (op->get_ref<const std::string&>() == family.op) {
+      return make_editable(family.make(descriptor));
+    }
   }
   fail(KILN_INVALID_ARGUMENT, "\"op\" is {:.80}: use one of {}", op->dump(), ops);
 }

@@ -71,6 +71,8 @@ std::optional<std::string_view> find_embedded(std::string_view path) {
 }  // namespace
 
 std::string render(const KernelSpec& spec, const TemplateLookup& lookup) {
+  if (!spec.generated.empty() && spec.generated[0].path == kWholeSource)
+    return spec.generated[0].text;
   std::string source;
   append_prelude(source, spec);
   Splicer(source, lookup, spec.generated).splice(spec.template_path, spec.entry);

@@ -9,6 +9,9 @@
 
 namespace kiln {
 
+// The path of a generated file that takes the place of the whole source, as an edited one does.
+inline constexpr std::string_view kWholeSource = "*";
+
 // One self-contained CUDA source: the spec's prelude, then its template with each quoted include
 // spliced in once.
 std::string render(const KernelSpec& spec);
