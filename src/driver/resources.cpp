@@ -1,5 +1,6 @@
 #include "driver/resources.h"
 
+#include "driver/capture.h"
 #include "driver/driver.h"
 #include "support/error.h"
 
@@ -79,24 +80,7 @@ double Event::us_since(const Event& start) const {
 }
 
 Graph::Graph(CUstream stream, const std::function<void()>& enqueue) {
-  std::unique_ptr<CUgraph_st, DriverDeleter> captured;
-  const auto end_capture = [&] {
-    CUgraph graph = nullptr;
-    const CUresult result = driver().cuStreamEndCapture(stream, &graph);
-    captured.reset(graph);
-    return result;
-  };
-
-  // The global mode is the strictest, and the one that engines use.
-  check(driver().cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL), "starting a capture");
-  try {
-    enqueue();
-  } catch (...) {
-    end_capture();
-    throw;
-  }
-  check(end_capture(), "ending a capture");
-
+  const CapturedGraph captured = capture_graph(stream, enqueue);
   CUgraphExec graph = nullptr;
   check(driver().cuGraphInstantiateWithFlags(&graph, captured.get(), 0), "instantiating a graph");
   graph_.reset(graph);

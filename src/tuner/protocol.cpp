@@ -46,7 +46,8 @@ TrialResult decode_result(const Json& message) {
           .us = message.at("us"),
           .worst_row_error =
               error.is_null() ? std::numeric_limits<double>::infinity() : error.get<double>(),
-          .detail = message.at("detail")};
+          .detail = message.at("detail"),
+          .idle_kernels = message.value("idle_kernels", std::vector<std::string>())};
 }
 
 }  // namespace kiln

@@ -2,7 +2,7 @@
 // answers each request, or reports {"error"} and exits:
 //
 //   {"descriptor", "workload", "binaries"}  builds the problem  ->  {"bytes", "flops"}
-//   {"config", "mode", "binaries"}          runs one trial on it  ->  an encoded TrialResult
+//   {"config", "mode", "seed", "binaries"}  runs one trial on it  ->  a result, and "idle_kernels"
 //
 // "binaries" maps the keys of cubins that the worker has not yet seen to their code in hex, so a
 // worker needs neither the cache nor NVRTC.
@@ -22,7 +22,7 @@ std::string to_line(const Json& message);
 std::string to_hex(std::string_view bytes);
 std::string from_hex(std::string_view hex);
 
-// These leave out the work, which belongs to the problem.
+// What a tuning record keeps of a result. The work belongs to the problem.
 Json encode_result(const TrialResult& result);
 TrialResult decode_result(const Json& message);
 

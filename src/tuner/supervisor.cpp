@@ -101,9 +101,11 @@ TrialResult Supervisor::run_on_problem(const Trial& trial) {
   const Seconds limit =
       limits_.trial + (trial.mode == TrialMode::kReplay ? 2 * problem_->build_time : Seconds(0));
   try {
-    return decode_result(exchange(
-        {{"config", trial.config}, {"mode", trial.mode}, {"binaries", unsent_binaries(trial)}},
-        limit));
+    return decode_result(exchange({{"config", trial.config},
+                                   {"mode", trial.mode},
+                                   {"seed", trial.seed},
+                                   {"binaries", unsent_binaries(trial)}},
+                                  limit));
   } catch (const std::exception& error) {
     worker_.reset();
     return {.outcome = Outcome::kFailed, .detail = error.what()};

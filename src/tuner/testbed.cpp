@@ -1,8 +1,10 @@
 #include "tuner/testbed.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "compiler/compiler.h"
+#include "driver/capture.h"
 #include "render/render.h"
 #include "support/error.h"
 
@@ -70,16 +72,16 @@ TrialResult Testbed::verify(const std::string& when) {
           .detail = verdict.passed ? "" : when + verdict.detail};
 }
 
-TrialResult Testbed::replay_redrawn(const Launcher& launcher) {
+TrialResult Testbed::replay_redrawn(const Launcher& launcher, std::uint64_t seed) {
   const Graph graph = capture(launcher);
   // The second replay meets the workspace as the first left it.
   poison();
   graph.launch(stream_.handle());
   stream_.synchronize();
-  problem_->redraw(++redraws_, stream_.handle());
+  problem_->redraw(seed, stream_.handle());
   problem_->poison_outputs(stream_.handle());
   graph.launch(stream_.handle());
-  return verify(fmt::format("after redraw {}: ", redraws_));
+  return verify(fmt::format("after redraw {}: ", seed));
 }
 
 TrialResult Testbed::time(const Launcher& launcher) {
@@ -95,13 +97,30 @@ TrialResult Testbed::time(const Launcher& launcher) {
   return result;
 }
 
-TrialResult Testbed::run_trial(const Config& config, TrialMode mode) {
+std::vector<std::string> Testbed::idle_kernels(const Config& config, const Launcher& launcher) {
+  const std::vector<CUfunction> launched =
+      launched_functions(capture_graph(stream_.handle(), [&] { enqueue(launcher); }));
+  std::map<std::string, bool> is_launched;
+  for (const KernelSpec& spec : operation_->kernels(config, target_)) {
+    is_launched[spec.entry] |= std::ranges::find(launched, load(spec).function) != launched.end();
+  }
+  std::vector<std::string> idle;
+  for (const auto& [entry, was_launched] : is_launched) {
+    if (!was_launched) idle.push_back(entry);
+  }
+  return idle;
+}
+
+TrialResult Testbed::run_trial(const Config& config, TrialMode mode, std::uint64_t seed) {
   const std::unique_ptr<Launcher> launcher = make_launcher(config);
-  if (mode == TrialMode::kReplay) return replay_redrawn(*launcher);
+  if (mode == TrialMode::kReplay) return replay_redrawn(*launcher, seed != 0 ? seed : ++redraws_);
   poison();
   enqueue(*launcher);
-  const TrialResult first_run = verify("");
-  return mode == TrialMode::kTime && first_run.passed() ? time(*launcher) : first_run;
+  TrialResult result = verify("");
+  if (mode != TrialMode::kTime || !result.passed()) return result;
+  result = time(*launcher);
+  result.idle_kernels = idle_kernels(config, *launcher);
+  return result;
 }
 
 void Testbed::run_unchecked(const Config& config) {

@@ -27,7 +27,7 @@ class Testbed {
   // Computes the reference's answer now, rather than within the first trial's time limit.
   void run_reference();
 
-  TrialResult run_trial(const Config& config, TrialMode mode);
+  TrialResult run_trial(const Config& config, TrialMode mode, std::uint64_t seed = 0);
 
   // Launches the config's kernels once and waits for them, for a profiler.
   void run_unchecked(const Config& config);
@@ -39,7 +39,8 @@ class Testbed {
   void enqueue(const Launcher& launcher) const;
   Graph capture(const Launcher& launcher) const;
   TrialResult verify(const std::string& when);
-  TrialResult replay_redrawn(const Launcher& launcher);
+  TrialResult replay_redrawn(const Launcher& launcher, std::uint64_t seed);
+  std::vector<std::string> idle_kernels(const Config& config, const Launcher& launcher);
   TrialResult time(const Launcher& launcher);
 
   int device_;

@@ -24,6 +24,7 @@ struct Trial {
   Config config;
   TrialMode mode = TrialMode::kVerify;
   std::vector<const KernelBinary*> binaries;  // all that it launches, the reference's included
+  std::uint64_t seed = 0;  // of kReplay's inputs; 0 takes the next of a fixed series
 };
 
 enum class Outcome : std::uint8_t {
@@ -39,6 +40,7 @@ struct TrialResult {
   double worst_row_error = 0;
   std::string detail;  // why it did not pass
   Work work;
+  std::vector<std::string> idle_kernels;  // under kTime: the entries that it did not launch
 
   [[nodiscard]] bool passed() const { return outcome == Outcome::kPassed; }
 };

@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "compiler/compiler.h"
@@ -91,6 +92,7 @@ std::vector<CompiledConfig> TrialCompiler::compile(std::span<const ConfigRequest
     };
     for (const Build* build : own[i]) {
       attach(build);
+      result.registers = std::max(result.registers, build->binary.registers);
       result.spill_bytes += build->binary.spill_bytes;
       result.serialised |= build->binary.serialised;
     }

@@ -21,6 +21,7 @@ struct CompiledConfig {
   Json descriptor;
   Config config;
   std::vector<const KernelBinary*> binaries;  // its own kernels first
+  int registers = 0;                          // the most of any of its own
   int spill_bytes = 0;
   bool serialised = false;
   bool legal = true;

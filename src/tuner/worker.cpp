@@ -19,7 +19,11 @@ Json answer(Testbed& testbed, const Json& request) {
     testbed.add_binary(key, from_hex(hex.get_ref<const std::string&>()));
   }
   if (request.contains("config")) {
-    return encode_result(testbed.run_trial(request.at("config"), request.at("mode")));
+    const TrialResult result =
+        testbed.run_trial(request.at("config"), request.at("mode"), request.at("seed"));
+    Json reply = encode_result(result);
+    reply["idle_kernels"] = result.idle_kernels;
+    return reply;
   }
   const Work work = testbed.build_problem(request.at("descriptor"), request.at("workload"));
   testbed.run_reference();
