@@ -105,6 +105,7 @@ set_target_properties(kiln PROPERTIES
 
 file(GLOB cli_sources CONFIGURE_DEPENDS tools/cli/*.cpp)
 add_executable(kiln_cli ${cli_sources})
+target_include_directories(kiln_cli SYSTEM PRIVATE ${KILN_CURL_INCLUDE})
 target_link_libraries(kiln_cli PRIVATE kiln_core CLI11::CLI11)
 target_link_options(kiln_cli PRIVATE -static-libstdc++ -static-libgcc)
 set_target_properties(kiln_cli PROPERTIES OUTPUT_NAME kiln EXPORT_NAME cli)

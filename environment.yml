@@ -15,6 +15,7 @@ dependencies:
   - nlohmann_json
   - tomlplusplus
   - cli11
+  - libcurl
   - zstd
   - xxhash
   - dlpack

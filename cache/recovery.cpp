@@ -7,6 +7,7 @@
 #include "cache/clock.h"
 #include "cache/rows.h"
 #include "cache/schema.h"
+#include "cache/searches.h"
 
 namespace kiln::cache {
 namespace {
@@ -74,6 +75,11 @@ void copy_sound_entries(Database& from, Database& to) {
     std::optional<TuningRecord> record;
     reads_soundly([&] { record = read_tuning(from, row); });
     if (record) write_tuning(to, *record);
+  }
+  for (const RowId row : reachable_rows(from, {"SELECT rowid FROM searches ORDER BY rowid"})) {
+    std::optional<StoredSearch> search;
+    reads_soundly([&] { search = read_search(from, row); });
+    if (search) write_search(to, *search);
   }
 }
 

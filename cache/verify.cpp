@@ -2,6 +2,7 @@
 
 #include "cache/connection.h"
 #include "cache/rows.h"
+#include "cache/searches.h"
 
 namespace kiln::cache {
 namespace {
@@ -59,6 +60,14 @@ Verdict verify(const std::filesystem::path& path, OnDamage on_damage) {
       connection, "tunings",
       [](Database& database, RowId row) { return read_tuning(database, row).has_value(); },
       on_damage, verdict.damaged_entries);
+  bool any_search = false;
+  connection.read([&](Database& database) { any_search = has_searches(database); });
+  if (any_search) {
+    verify_table(
+        connection, "searches",
+        [](Database& database, RowId row) { return read_search(database, row).has_value(); },
+        on_damage, verdict.damaged_entries);
+  }
   return verdict;
 }
 

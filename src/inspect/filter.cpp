@@ -97,6 +97,10 @@ void apply_filter(const Filter& filter, std::vector<cache::BinaryInfo>& binaries
   test.require_fields_seen();
 }
 
+bool admits(const Filter& filter, const std::string& descriptor) {
+  return DescriptorTest(filter).passes(descriptor);
+}
+
 void sort_for_reading(std::vector<cache::BinaryInfo>& binaries) {
   std::ranges::sort(binaries, {}, [](const cache::BinaryInfo& info) {
     return std::tie(info.op, info.descriptor, info.arch, info.entry, info.key);

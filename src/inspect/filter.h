@@ -28,6 +28,9 @@ struct Filter {
 void apply_filter(const Filter& filter, std::vector<cache::BinaryInfo>& binaries,
                   std::vector<cache::TuningRecord>& records);
 
+// Whether a canonical descriptor meets `op` and `where`.
+bool admits(const Filter& filter, const std::string& descriptor);
+
 // By operation, descriptor, architecture and entry name.
 void sort_for_reading(std::vector<cache::BinaryInfo>& binaries);
 

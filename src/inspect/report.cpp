@@ -59,8 +59,12 @@ Html tuning_figures(std::span<const TuningRun> runs) {
   return figures;
 }
 
+bool is_empty(const ReportContent& content) {
+  return content.binaries.empty() && content.runs.empty() && content.searches.empty();
+}
+
 Html sections(const ReportContent& content) {
-  if (content.binaries.empty() && content.runs.empty()) {
+  if (is_empty(content)) {
     if (!content.filter.empty()) {
       return Html("<div class='card empty'><h2>Nothing matches the filter</h2></div>");
     }
@@ -70,10 +74,13 @@ Html sections(const ReportContent& content) {
   }
   return Html(
       "<dl class=figures>{}{}</dl>\n<div class=overview>{}{}</div>\n"
-      "<section id=tuning><h2>Tuning runs</h2>{}</section>\n"
+      "<section id=tuning><h2>Tuning runs</h2>{}</section>\n{}"
       "<section id=binaries><h2>Binaries</h2>{}</section>",
       binary_figures(content.binaries), tuning_figures(content.runs), floor_plot(content.runs),
       binary_totals(content.binaries), tuning_cards(content.runs),
+      content.searches.empty() ? Html()
+                               : Html("<section id=searches><h2>Searches</h2>{}</section>\n",
+                                      search_cards(content.searches)),
       binary_cards(content.binaries, content.key_digits));
 }
 
@@ -104,7 +111,8 @@ Html folded(std::span<const Html> cards, std::string_view what) {
 }
 
 std::string report_page(const ReportContent& content) {
-  const bool has_sections = !content.binaries.empty() || !content.runs.empty();
+  const Html links("<nav><a href='#tuning'>Tuning runs</a>{}<a href='#binaries'>Binaries</a></nav>",
+                   content.searches.empty() ? Html() : Html("<a href='#searches'>Searches</a>"));
   const Html head(
       "<html lang=en><head><meta charset=utf-8>\n"
       "<meta http-equiv=Content-Security-Policy "
@@ -117,10 +125,7 @@ std::string report_page(const ReportContent& content) {
       "<main>{}</main>\n<footer>Written by <code>kiln cache report</code>, Kiln {}</footer>\n",
       content.cache_name, date_text(content.written_unix_s),
       content.filter.empty() ? Html() : Html(" · only <code>{}</code>", content.filter),
-      has_sections
-          ? Html("<nav><a href='#tuning'>Tuning runs</a><a href='#binaries'>Binaries</a></nav>")
-          : Html(),
-      sections(content), std::string_view(KILN_VERSION));
+      is_empty(content) ? Html() : links, sections(content), std::string_view(KILN_VERSION));
   return fmt::format("{}{}<style>{}</style></head>\n<body>{}</body></html>\n", kReportStart,
                      head.markup(), kReportStyle, body.markup());
 }

@@ -7,6 +7,7 @@
 
 #include "cache/entries.h"
 #include "inspect/tuning_run.h"
+#include "search/tree.h"
 
 namespace kiln::inspect {
 
@@ -17,6 +18,7 @@ struct ReportContent {
   std::vector<cache::BinaryInfo> binaries;  // as sort_for_reading() leaves them
   std::size_t key_digits = 12;
   std::vector<TuningRun> runs;  // as decode_runs() gives them
+  std::vector<search::Tree> searches;
 };
 
 // One HTML page that has no script and loads nothing.

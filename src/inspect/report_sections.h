@@ -8,6 +8,7 @@
 #include "cache/entries.h"
 #include "inspect/html.h"
 #include "inspect/tuning_run.h"
+#include "search/tree.h"
 
 namespace kiln::inspect {
 
@@ -16,6 +17,9 @@ Html floor_plot(std::span<const TuningRun> runs);
 
 // A card for each descriptor and GPU, with a row for each bucket.
 Html tuning_cards(std::span<const TuningRun> runs);
+
+// A card for each search, with its best time against evaluations and its tree of plans.
+Html search_cards(std::span<const search::Tree> trees);
 
 // The stored bytes of each family of operations, and the architectures and compilers.
 Html binary_totals(std::span<const cache::BinaryInfo> binaries);

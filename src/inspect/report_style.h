@@ -122,6 +122,25 @@ summary.row:hover, tr:hover td { background: color-mix(in srgb, var(--line) 30%,
   background: var(--ink);
 }
 
+.search {
+  display: grid; grid-template-columns: repeat(auto-fit, minmax(min(400px, 100%), 1fr));
+  border-top: 1px solid var(--line);
+}
+.search .plot { padding-top: 26px }
+.search .plot svg { height: 250px }
+line.best { stroke: var(--winner); stroke-width: 1.8 }
+.rule.best::before { border-color: var(--winner) }
+.plans { max-height: 304px; overflow: auto; padding: 12px 16px; font-size: 12.5px }
+.plans ul { list-style: none }
+.plans ul ul { margin-left: 5px; border-left: 1px solid var(--timed) }
+.plans ul ul > li { position: relative; padding-left: 13px }
+.plans ul ul > li::before {
+  content: ""; position: absolute; inset: 9px auto auto 0; width: 9px;
+  border-top: 1px solid var(--timed);
+}
+.plans .pruned, .plans code { color: var(--soft) }
+.plans .won { color: var(--winner) }
+
 .scroll { overflow-x: auto }
 table { width: 100%; border-collapse: collapse; font-size: 13px; white-space: nowrap }
 th, td { padding: 5px 16px 5px 0; border-top: 1px solid var(--line); text-align: right }

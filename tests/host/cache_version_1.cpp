@@ -1,4 +1,4 @@
-// The files in tests/data are as the first release wrote them. They are never written again: every
+// The v1 files in tests/data are as first released. They are never written again: every
 // later release must pass these tests with them. Their kernels are real, and their tuning record is
 // made up.
 
@@ -7,7 +7,9 @@
 #include <tuple>
 
 #include "cache/import.h"
+#include "cache/searches.h"
 #include "cache/verify.h"
+#include "search/tree.h"
 #include "tests/host/cache_cli.h"
 
 namespace kiln::test {
@@ -51,6 +53,18 @@ TEST_CASE_METHOD(CacheFixture, "a cache and a bundle of version 1 open whole", "
   CHECK(record.created_unix_s == 1798228326);
   CHECK(open().put_binary(sample_binary("later"), {}));
   CHECK(faults.empty());
+}
+
+TEST_CASE_METHOD(CacheFixture, "a search of version 1 opens whole", "[cache]") {
+  std::filesystem::copy_file(bin_folder() / "../tests/data/search-v1.db", path);
+  CHECK(cache::verify(path).clean());
+  const cache::StoredSearch stored = cache::SearchStore(path).list().at(0);
+  const search::Tree tree = search::parse_tree(stored.key, stored.tree);
+  CHECK(stored.key.bucket == "r256");
+  CHECK(tree.attempts.size() == 19);
+  CHECK(tree.attempts[3].summary() == "not run: spills 476 B");
+  CHECK(tree.label(tree.ranking()[0]) == "staged_vectors=2");
+  CHECK(tree.plans.at(2).text == "Vary vectors");
 }
 
 }  // namespace kiln::test

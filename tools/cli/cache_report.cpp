@@ -2,6 +2,7 @@
 
 #include <ctime>
 
+#include "cache/searches.h"
 #include "cache_inspection.h"
 #include "inspect/key_prefix.h"
 #include "inspect/report.h"
@@ -9,6 +10,7 @@
 #include "inspect/text.h"
 #include "output.h"
 #include "support/error.h"
+#include "support/log.h"
 
 namespace kiln::cli {
 namespace {
@@ -31,6 +33,14 @@ inspect::ReportContent read_content(const cache::Store& store, const inspect::Fi
   inspect::apply_filter(filter, content.binaries, records);
   inspect::sort_for_reading(content.binaries);
   content.runs = inspect::decode_runs(std::move(records));
+  for (const cache::StoredSearch& stored : cache::SearchStore(store.path()).list()) {
+    if (!inspect::admits(filter, stored.key.descriptor)) continue;
+    try {
+      content.searches.push_back(search::parse_tree(stored.key, stored.tree));
+    } catch (const Error& error) {
+      log_warning("{}", error.what());
+    }
+  }
   return content;
 }
 
@@ -55,6 +65,7 @@ Exit cache_report_command(const Options& options, const inspect::Filter& filter)
     print_json({{"file", options.input},
                 {"binaries", content.binaries.size()},
                 {"tunings", content.runs.size()},
+                {"searches", content.searches.size()},
                 {"bytes", page.size()}});
   } else {
     fmt::print("Wrote {}: {} and {}\n", options.input,

@@ -13,6 +13,7 @@ namespace {
 void check_command_names(const CLI::App& app, std::span<char*> words) {
   const std::vector<const CLI::App*> commands = app.get_subcommands({});
   if (commands.empty() || words.empty() || *words.front() == '-') return;
+  if (app.get_option_no_throw("DESC") != nullptr) return;
   std::vector<std::string> names;
   for (const CLI::App* command : commands) {
     if (command->get_name() == words.front())
@@ -40,7 +41,7 @@ Exit CommandLine::run(int argc, char** argv) {
     return app_.exit(error) == 0 ? Exit::kDone : Exit::kBadInput;
   }
   for (const auto& [command, action] : actions_) {
-    if (command->parsed()) return action(options_);
+    if (command->parsed() && command->get_subcommands().empty()) return action(options_);
   }
   fmt::print(stderr, "{}", app_.help());
   return Exit::kBadInput;

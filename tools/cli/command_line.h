@@ -58,6 +58,7 @@ void remove_options(CLI::App& command, std::initializer_list<const char*> names)
 std::string refuse_empty_path(const std::string& path);
 
 void add_prewarm_command(CommandLine& line);
+void add_search_commands(CommandLine& line);
 void add_cache_inspection_commands(CommandLine& line);
 void add_cache_maintenance_commands(CommandLine& line);
 void add_cache_bundle_commands(CommandLine& line);

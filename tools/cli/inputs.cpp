@@ -1,5 +1,7 @@
 #include "inputs.h"
 
+#include <fmt/ranges.h>
+
 #include <fstream>
 #include <iostream>
 #include <sstream>
@@ -46,8 +48,34 @@ Json read_json(const std::string& argument, std::string_view subject) {
   return parse_json(read_text(argument, subject), subject);
 }
 
+std::string read_source(const std::string& path) {
+  if (path == "-") return read_all(std::cin);
+  std::ifstream file(path);
+  if (std::error_code ignored; !file || std::filesystem::is_directory(path, ignored)) {
+    fail(KILN_INVALID_ARGUMENT,
+         "cannot read \"{}\": give FILE as a file of CUDA source, or as - for stdin", path);
+  }
+  return read_all(file);
+}
+
 std::unique_ptr<Operation> read_operation(const Options& options) {
   return make_operation(read_json(options.input, "the descriptor"));
+}
+
+std::size_t named_bucket(const Operation& operation, const Options& options) {
+  std::vector<std::string> names;
+  for (const Bucket& bucket : operation.buckets()) {
+    if (bucket.name == options.bucket) return names.size();
+    names.push_back(bucket.name);
+  }
+  fail(KILN_INVALID_ARGUMENT, "--bucket is \"{}\"; use one of {}", options.bucket,
+       fmt::join(names, ", "));
+}
+
+Config given_config(const Operation& operation, const Options& options, const Target& target) {
+  const std::size_t bucket = options.bucket.empty() ? 0 : named_bucket(operation, options);
+  return merge_config(operation.candidates(bucket, target).front(),
+                      read_json(options.config, "--config"));
 }
 
 Config merge_config(Config best_guess, const Json& changes) {

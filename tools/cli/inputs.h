@@ -15,7 +15,16 @@ namespace kiln::cli {
 // `argument` is a file, "-" or the JSON text itself. `subject` names it in errors.
 Json read_json(const std::string& argument, std::string_view subject);
 
+// A file of CUDA source, or "-".
+std::string read_source(const std::string& path);
+
 std::unique_ptr<Operation> read_operation(const Options& options);
+
+// The index of --bucket.
+std::size_t named_bucket(const Operation& operation, const Options& options);
+
+// --config, merged over the best guess of --bucket, or else of the first bucket.
+Config given_config(const Operation& operation, const Options& options, const Target& target);
 
 // The best guess with the keys of `changes` replaced.
 Config merge_config(Config best_guess, const Json& changes);

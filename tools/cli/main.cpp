@@ -3,6 +3,7 @@
 
 #include "command_line.h"
 #include "explain_options.h"
+#include "search/compile_apart.h"
 #include "support/error.h"
 #include "tuner/worker.h"
 
@@ -16,6 +17,7 @@ void add_compiling_commands(CommandLine& line) {
 
   CLI::App* render = line.add_compiling_command("render", "Print the CUDA source", render_command);
   render->add_option("--kernel", options.kernel, "Only the kernels with this entry name");
+  render->add_option("--bucket", options.bucket, "Only the kernels of this bucket");
   render->add_option("--config", options.config, "Tile parameters, merged over the best guess");
 
   CLI::App* compile = line.add_compiling_command(
@@ -72,11 +74,12 @@ void add_gpu_commands(CommandLine& line) {
 // What the tuner starts for its trials. It has no group, which hides it from the help.
 void add_worker_command(CommandLine& line) {
   const auto serve = [](const Options& options) {
-    return static_cast<Exit>(serve_as_worker(options.device));
+    return static_cast<Exit>(options.compile_only ? search::serve_as_compiler()
+                                                  : serve_as_worker(options.device));
   };
-  line.add_command(line.root(), "worker", "", serve)
-      ->group("")
-      ->add_option("--device", line.options().device);
+  CLI::App* worker = line.add_command(line.root(), "worker", "", serve)->group("");
+  worker->add_option("--device", line.options().device);
+  worker->add_flag("--compile", line.options().compile_only);
 }
 
 Exit run(int argc, char** argv) {
@@ -85,6 +88,7 @@ Exit run(int argc, char** argv) {
   add_compiling_commands(line);
   add_explain_command(line);
   add_gpu_commands(line);
+  add_search_commands(line);
   add_cache_inspection_commands(line);
   add_cache_maintenance_commands(line);
   add_cache_bundle_commands(line);

@@ -17,6 +17,7 @@ struct Options {
 
   std::string kernel;
   std::string config;
+  std::string bucket;
   bool all_candidates = false;
 
   int device = 0;
@@ -28,6 +29,7 @@ struct Options {
   bool profile = false;
 
   bool dry_run = false;
+  bool compile_only = false;
 };
 
 }  // namespace kiln::cli

@@ -1,10 +1,12 @@
 #include "output.h"
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cctype>
-#include <vector>
+
+#include "inspect/text.h"
+#include "render/hunks.h"
 
 namespace kiln::cli {
 
@@ -12,12 +14,13 @@ void print_json(const Json& json) {
   fmt::print("{}\n", json.dump(2, ' ', false, Json::error_handler_t::replace));
 }
 
-std::string config_changes(const Config& config, const Config& base) {
-  std::vector<std::string> changes;
-  for (const auto& [key, value] : config.items()) {
-    if (!base.contains(key) || base[key] != value) changes.push_back(key + "=" + value.dump());
+std::string printable_lines(std::string_view text) {
+  std::string shown;
+  for (const std::string_view line : lines_of(text)) {
+    shown += line.ends_with('\n') ? inspect::printable(line.substr(0, line.size() - 1)) + '\n'
+                                  : inspect::printable(line);
   }
-  return changes.empty() ? "best guess" : fmt::to_string(fmt::join(changes, " "));
+  return shown;
 }
 
 std::string describe(const TrialResult& result) {

@@ -15,9 +15,11 @@ namespace {
 
 std::vector<KernelSpec> chosen_specs(const Operation& operation, const Options& options) {
   const Target target = compile_target(options);
-  if (options.config.empty()) return plan_serving(open_store(options), operation, target).specs;
-  const Config best_guess = operation.candidates(0, target).front();
-  return operation.kernels(merge_config(best_guess, read_json(options.config, "--config")), target);
+  if (!options.config.empty())
+    return operation.kernels(given_config(operation, options, target), target);
+  const ServingPlan plan = plan_serving(open_store(options), operation, target);
+  if (options.bucket.empty()) return plan.specs;
+  return operation.kernels(plan.configs[named_bucket(operation, options)], target);
 }
 
 }  // namespace

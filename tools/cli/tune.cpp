@@ -2,6 +2,7 @@
 
 #include "commands.h"
 #include "inputs.h"
+#include "ops/edits.h"
 #include "output.h"
 #include "tuner/tuner.h"
 
@@ -13,7 +14,8 @@ void print_report(const std::string& bucket, const BucketReport& report) {
     fmt::print("{}: not tuned: {}\n", bucket, report.failure);
   } else {
     fmt::print("{}: {} {}\n", bucket, report.candidates.empty() ? "kept" : "recorded",
-               report.winner->dump());
+               is_edited(*report.winner) ? config_changes(*report.winner, Json::object())
+                                         : report.winner->dump());
   }
   for (const Candidate& candidate : report.candidates) {
     const std::string label = config_changes(candidate.config, report.candidates.front().config);
