@@ -14,7 +14,8 @@ struct WarpStage {
   static constexpr int kV = kWarpKeys * KRows::kPitch;
   static constexpr int kNotes = kV + kWarpKeys * VRows::kPitch;
   static constexpr int kLoadedBytes = kNotes + (kTokenScales || kSparse ? 256 : 0);
-  // Once consumed, it holds 8 partial rows.
+  // Once consumed, it holds 8 partial rows. Their pitch keeps a warp's stores on different banks.
+  static constexpr int kPartialPitch = kValueDim + 4;
   static constexpr int kPartialBytes = ceil_div(8 * kPartialRowFloats * 4, 128) * 128;
   static constexpr int kBytes = kLoadedBytes > kPartialBytes ? kLoadedBytes : kPartialBytes;
 
@@ -30,7 +31,7 @@ struct WarpStage {
   KILN_DEVICE u32 v() const { return shared_address(bytes) + kV; }
   KILN_DEVICE Notes& notes() const { return *reinterpret_cast<Notes*>(bytes + kNotes); }
   KILN_DEVICE float* partial_row(int row) const {
-    return reinterpret_cast<float*>(bytes) + row * kPartialRowFloats;
+    return reinterpret_cast<float*>(bytes) + row * kPartialPitch;
   }
 };
 

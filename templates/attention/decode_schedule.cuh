@@ -1,9 +1,10 @@
 // Deals a batch's decode work evenly to the blocks, from the lengths on the device.
 //
 // A request's rows under one KV head are its (token, query head) pairs, heads running fastest. A
-// unit is kRows of them under kBlockHeads KV heads; a step is kStepKeys of its keys. All units'
-// steps form one sequence, of which each block takes an equal share. Every block works this out for
-// itself, which costs less than a planning launch.
+// unit is kRows of them under kBlockHeads KV heads; a step is kStepKeys of its keys. A team's
+// blocks take the same steps under neighbouring heads, so that DRAM serves a page's rows together.
+// All steps form one sequence, of which each team takes an equal share. Every block works this out
+// for itself, which costs less than a planning launch.
 #pragma once
 
 #include "attention/live_keys.cuh"
@@ -14,12 +15,15 @@ constexpr int kWarps = kThreads / 32;
 constexpr int kWarpKeys = 16;
 constexpr int kKeyWarps = kWarps / kBlockHeads;
 constexpr int kStepKeys = kKeyWarps * kWarpKeys;
-constexpr int kHeadGroups = kKvHeads / kBlockHeads;
-static_assert(kWarps % kBlockHeads == 0 && kKvHeads % kBlockHeads == 0);
+constexpr int kTeamHeads = kTeamBlocks * kBlockHeads;
+constexpr int kHeadGroups = kKvHeads / kTeamHeads;
+static_assert(kWarps % kBlockHeads == 0 && kKvHeads % kTeamHeads == 0);
 
 // Each token has its own keys, so a unit holds one token, and its steps run through its blocks.
 constexpr bool kSparse = kSparseBlock > 0;
 constexpr int kUnitsPerToken = ceil_div(kGroup, kRows);
+
+KILN_DEVICE u32 team_member() { return blockIdx.x % kTeamBlocks; }
 
 // Neighbouring warps take neighbouring heads, which most caches keep side by side.
 KILN_DEVICE int head_of_warp(int warp) { return warp % kBlockHeads; }
@@ -88,7 +92,7 @@ struct Cursor {
         kSparse ? token * kGroup + row_tile % kUnitsPerToken * kRows : row_tile * kRows;
     const int rows_end = (kSparse ? token + 1 : request.q_len) * kGroup;
     return {request_index, request.q_begin, first_row, min(kRows, rows_end - first_row),
-            int(u32(unit_index) % kHeadGroups * kBlockHeads)};
+            int(u32(unit_index) % kHeadGroups * kTeamHeads + team_member() * kBlockHeads)};
   }
 
  private:
@@ -103,19 +107,45 @@ struct Cursor {
   }
 };
 
+// A step of the sequence, as its request and its number within it.
+struct Bookmark {
+  Cursor opened;
+  u32 offset;
+
+  KILN_DEVICE Cursor cursor() const {
+    Cursor at = opened;
+    at.unit_index = offset / at.unit_steps;
+    at.step = offset % at.unit_steps;
+    return at;
+  }
+};
+
 struct ScheduleScratch {
   u32 warp_steps[kWarps];
-  Cursor start;
+  Bookmark ends[2];  // the share's first and last steps
 };
 
 struct Share {
-  u32 size;  // of every block's share but the last
+  u32 size;  // of every team's share but the last
   u32 begin;
   int steps;  // 0: this block has no work, and `start` means nothing
   Cursor start;
 };
 
-KILN_DEVICE Share find_share(const DecodeParams& params, u32 blocks, ScheduleScratch& scratch) {
+// block_prefix_sum, less the ten shuffles that integers can do without: all loads wait for this.
+KILN_DEVICE PrefixSum<u32> count_steps(u32 own, u32* warp_steps) {
+  warp_steps[threadIdx.x / 32] = __reduce_add_sync(kAllLanes, own);
+  __syncthreads();
+  PrefixSum<u32> steps{warp_inclusive_sum(own) - own, 0};
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) {
+    steps.total += warp_steps[warp];
+    if (warp < threadIdx.x / 32) steps.before += warp_steps[warp];
+  }
+  return steps;
+}
+
+KILN_DEVICE Share find_share(const DecodeParams& params, u32 teams, ScheduleScratch& scratch) {
   const int per_thread = ceil_div<u32>(params.batch.requests, kThreads);
   const int first = threadIdx.x * per_thread;
   const int last = min(first + per_thread, params.batch.requests);
@@ -126,30 +156,32 @@ KILN_DEVICE Share find_share(const DecodeParams& params, u32 blocks, ScheduleScr
     cursor.open_request(params, index);
     own_steps += cursor.request_steps();
   }
-  const PrefixSum<u32> steps = block_prefix_sum(own_steps, scratch.warp_steps);
+  const PrefixSum<u32> steps = count_steps(own_steps, scratch.warp_steps);
 
   Share share;
-  share.size = ceil_div(steps.total, blocks);
+  share.size = ceil_div(steps.total, teams);
   if constexpr (kSparse) {
     // Blocks that start their units together pass through ascending lists side by side, and find in
     // L2 the keys that others have read.
     const u32 unit_steps = max(1u, ceil_div<u32>(params.selected_count * kSparseBlock, kStepKeys));
     if (share.size >= 8 * unit_steps) share.size = ceil_div(share.size, unit_steps) * unit_steps;
   }
-  share.begin = blockIdx.x * share.size;
+  share.begin = blockIdx.x / kTeamBlocks * share.size;
   share.steps = share.begin < steps.total ? min(share.size, steps.total - share.begin) : 0;
 
-  u32 offset = share.begin - steps.before;
-  if (offset < own_steps) {
-    while (offset >= cursor.request_steps()) {
-      offset -= cursor.request_steps();
-      cursor.open_request(params, cursor.request_index + 1);
+  const u32 ends[2] = {share.begin, share.begin + share.steps - 1};
+  const u32 own_end = steps.before + own_steps;
+#pragma unroll 1
+  for (u32 passed = steps.before;; cursor.open_request(params, cursor.request_index + 1)) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side) {
+      const u32 offset = ends[side] - passed;
+      if (offset < cursor.request_steps()) scratch.ends[side] = {cursor, offset};
     }
-    cursor.unit_index = offset / cursor.unit_steps;
-    cursor.step = offset % cursor.unit_steps;
-    scratch.start = cursor;
+    passed += cursor.request_steps();
+    if (passed == own_end) break;
   }
   __syncthreads();
-  share.start = scratch.start;
+  share.start = scratch.ends[0].cursor();
   return share;
 }

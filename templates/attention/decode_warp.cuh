@@ -121,10 +121,10 @@ struct WarpAttention {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       float* row = stage.partial_row(own_row(0, i));
+      float* first = row + lane / 4 * (kFp8Kv ? 2 : 1);
 #pragma unroll
       for (int eighth = 0; eighth < kValueDim / 8; ++eighth) {
-        const int within = kFp8Kv ? lane / 4 * 2 + eighth % 2 : lane / 4 + eighth % 2 * 8;
-        row[eighth / 2 * 16 + within] =
+        first[eighth / 2 * 16 + eighth % 2 * (kFp8Kv ? 1 : 8)] =
             out[tile][eighth / 2][eighth % 2 * 2 + i] * (kTokenScales ? v_unit : 1.0f);
       }
       float total = rows[tile][i].denominator;

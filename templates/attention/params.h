@@ -80,20 +80,19 @@ struct Plan {
 // 32-byte sector: reading back one that was partly written costs a trip to DRAM.
 constexpr int kPartialExtraFloats = 8;
 
-// The decode kernel merges a cut unit's parts in a tree of two levels.
-constexpr int kMergeFanIn = 20;
-constexpr int kMergeLevels = 2;
+// As many as can meet over one unit.
+constexpr int kMostDecodeBlocks = 1023;
 
 struct DecodeParams {
   Batch batch;
+  const Plan* plan;              // null unless the prefill kernel runs just ahead
+  unsigned long long* meetings;  // one for each slot
+  float* partials;
   Inputs inputs;
-  Scoring scoring;
   Output output;
   HeadTensor selected_blocks;
   int selected_count;
-  unsigned long long* meetings;  // [slots, kMergeLevels]
-  float* partials;
-  const Plan* plan;  // null unless the prefill kernel runs just ahead
+  Scoring scoring;  // last, since its long tail is seldom read
 };
 
 // Under batch_invariant, keys are cut at multiples of this, rounded up to whole steps. Changing it

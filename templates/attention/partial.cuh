@@ -4,6 +4,7 @@
 
 #include "attention/scoring.cuh"
 #include "attention/softmax.cuh"
+#include "common/threads.cuh"
 
 constexpr int kPartialRowFloats = kValueDim + kPartialExtraFloats;
 constexpr int kQuadsPerRow = kValueDim / 4;
@@ -76,37 +77,31 @@ struct Partial {
     return {reinterpret_cast<const float4*>(row)[quad], softmax_of(row)};
   }
 
-  KILN_DEVICE void store(float* row, int quad) const {
-    reinterpret_cast<float4*>(row)[quad] = sum;
-    if (quad < 2) store_softmax(row, softmax, quad);
-  }
-
   KILN_DEVICE void absorb(const Partial& later) {
     const FoldWeights weights = softmax.absorb(later.softmax);
     sum = {weights.fold(sum.x, later.sum.x), weights.fold(sum.y, later.sum.y),
            weights.fold(sum.z, later.sum.z), weights.fold(sum.w, later.sum.w)};
   }
 
-  // Absorbs the rows that `row_of` gives for 0 to count - 1, a batch under one maximum at a time.
-  template <int kBatch, typename RowOf>
-  KILN_DEVICE void absorb_rows(int count, int quad, RowOf row_of) {
-#pragma unroll 1
-    for (int first = 0; first < count; first += kBatch) {
-      Partial loaded[kBatch];
+  // Under one maximum, which is quicker than absorbing them in turn.
+  template <int kCount>
+  static KILN_DEVICE Partial of_all(const Partial (&parts)[kCount]) {
+    Partial all;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) loaded[i] = load(row_of(min(first + i, count - 1)), quad);
-      Partial batch;
-#pragma unroll
-      for (const Partial& each : loaded) {
-        batch.softmax.maximum = fmaxf(batch.softmax.maximum, each.softmax.maximum);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const float weight = fast_exp2(loaded[i].softmax.maximum - batch.softmax.maximum);
-        if (first + i < count) batch.add(loaded[i], weight);
-      }
-      absorb(batch);
+    for (const Partial& each : parts) {
+      all.softmax.maximum = fmaxf(all.softmax.maximum, each.softmax.maximum);
     }
+#pragma unroll
+    for (const Partial& each : parts) {
+      all.add(each, fast_exp2(each.softmax.maximum - all.softmax.maximum));
+    }
+    return all;
+  }
+
+  KILN_DEVICE Partial of_lane_xor(int distance) const {
+    const auto other = [&](float own) { return __shfl_xor_sync(kAllLanes, own, distance); };
+    return {{other(sum.x), other(sum.y), other(sum.z), other(sum.w)},
+            {other(softmax.maximum), other(softmax.denominator)}};
   }
 
   KILN_DEVICE void add(const Partial& other, float weight) {

@@ -97,6 +97,8 @@ TEST_CASE_METHOD(GpuFixture, "a run ends while another stream holds half of the 
     const Job crowded = job(operation.operation(), Json::parse(example.workload));
     CHECK(holder.outlasts([&] {
       crowded.enqueue(operation, {stream()});
+      // This run finds the meetings' words as the first left them.
+      crowded.enqueue(operation, {stream()});
       reference::synchronize(stream());
     }));
     check_output(crowded);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "driver/context.h"
+#include "ops/attention/tiles.h"
 #include "ops/operation.h"
 #include "runtime/serving_plan.h"
 
@@ -35,6 +36,22 @@ TEST_CASE("every attention head dim has a legal candidate in every bucket", "[at
     descriptor["head_dim"] = head_dim;
     INFO(descriptor.dump() << " on " << target.arch);
     CHECK_NOTHROW(check_supported(*make_operation(descriptor), target));
+  }
+}
+
+TEST_CASE("the decode grid has whole teams, and leaves few SMs idle", "[attention]") {
+  attention::Descriptor descriptor;
+  descriptor.kv_heads = GENERATE(1, 2, 3, 8, 12, 32);
+  descriptor.sparse_block = GENERATE(0, 64);
+  const attention::DecodeTiles tiles{.heads = 1, .blocks_per_sm = 1};
+  const int team = attention::team_blocks(descriptor, tiles);
+  CHECK(descriptor.kv_heads % team == 0);
+  for (int sms = 4; sms <= 200; ++sms) {
+    CAPTURE(descriptor.kv_heads, descriptor.sparse_block, sms);
+    const int blocks = attention::decode_blocks(descriptor, tiles, sms);
+    CHECK(blocks % team == 0);
+    CHECK(blocks <= sms);
+    CHECK((sms - blocks < team || sms - blocks <= sms / 16));
   }
 }
 

@@ -90,6 +90,7 @@ KernelSpec decode_spec(const Descriptor& descriptor, const DecodeTiles& tiles) {
                             {{"kSparseBlock", descriptor.sparse_block},
                              {"kRows", tiles.rows},
                              {"kBlockHeads", tiles.heads},
+                             {"kTeamBlocks", team_blocks(descriptor, tiles)},
                              {"kStages", tiles.stages},
                              {"kBlocksPerSm", tiles.blocks_per_sm}});
   spec.threads = 32 * tiles.warps;

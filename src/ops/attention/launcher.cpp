@@ -37,7 +37,7 @@ Workspace carve(CUdeviceptr base, const Descriptor& descriptor, std::int64_t req
   const int row_floats = descriptor.value_dim + kPartialExtraFloats;
   WorkspaceCarver carver(base);
   return {carver.take<Plan>(1),
-          carver.take<unsigned long long>(slots * kMergeLevels),
+          carver.take<unsigned long long>(slots),
           carver.take<float>(decode_rows * row_floats),
           carver.take<float>(prefill_rows * row_floats),
           carver.take<float>(stash_rows * (descriptor.value_dim + kStashExtraFloats)),
@@ -66,7 +66,9 @@ class AttentionLauncher final : public Launcher {
     const bool prefill = !uses_decode(descriptor_) ||
                          (uses_prefill(descriptor_) && (longest_q > decode_max_q(descriptor_) ||
                                                         batch.tokens > kMostDecodeOnlyTokens));
-    const bool decode = uses_decode(descriptor_) && (!prefill || batch.requests > 1);
+    const bool all_long = longest_q > decode_max_q(descriptor_) &&
+                          batch.tokens == std::int64_t{batch.requests} * longest_q;
+    const bool decode = uses_decode(descriptor_) && batch.requests > 1 && !all_long;
     if (!prefill) {
       launch_decode(args, batch, workspace, /*beside_prefill=*/false, stream);
       return;
@@ -101,15 +103,15 @@ class AttentionLauncher final : public Launcher {
     const DLTensor* selected = args.selected_blocks;
     const DecodeParams params{
         .batch = batch,
+        .plan = beside_prefill ? workspace.plan : nullptr,
+        .meetings = workspace.meetings,
+        .partials = workspace.decode_partials,
         .inputs = inputs_of(descriptor_, args),
-        .scoring = scoring_of(descriptor_, args),
         .output = output_of(descriptor_, args),
         .selected_blocks = head_tensor(selected),
         .selected_count = selected == nullptr ? 0 : static_cast<int>(selected->shape[2]),
-        .meetings = workspace.meetings,
-        .partials = workspace.decode_partials,
-        .plan = beside_prefill ? workspace.plan : nullptr};
-    kernels_.back().launch(sm_count_ * tiles_.decode.blocks_per_sm, &params, stream);
+        .scoring = scoring_of(descriptor_, args)};
+    kernels_.back().launch(decode_blocks(descriptor_, tiles_.decode, sm_count_), &params, stream);
   }
 
   // Then the plan may spread keys over the idle SMs, which is worth a launch of the fold kernel.
@@ -172,9 +174,9 @@ std::size_t workspace_bytes(const Descriptor& descriptor, const Limits& limits,
 
 std::unique_ptr<Launcher> make_launcher(const Descriptor& descriptor, const Tiles& tiles,
                                         std::span<const Kernel> kernels, const Target& target) {
-  if (target.sm_count * tiles.decode.blocks_per_sm > kMergeFanIn * kMergeFanIn) {
+  if (target.sm_count * tiles.decode.blocks_per_sm > kMostDecodeBlocks) {
     fail(KILN_UNSUPPORTED, "the decode kernel merges at most {} blocks; use decode_blocks_per_sm 1",
-         kMergeFanIn * kMergeFanIn);
+         kMostDecodeBlocks);
   }
   return std::make_unique<AttentionLauncher>(descriptor, tiles, kernels, target.sm_count);
 }

@@ -35,6 +35,9 @@ constexpr int kBookkeepingBytes = 768;
 constexpr int kStepNoteBytes = 64;
 constexpr int kHopperSharedBytes = 227 << 10;
 
+// Larger teams would leave too many SMs over.
+constexpr int kMostTeamBlocks = 4;
+
 // Swizzled rows take whole 128-byte lines.
 int pitch(int bytes) { return round_up(bytes, 128); }
 
@@ -118,6 +121,21 @@ std::string_view portable_objection(const Descriptor& descriptor, const PrefillT
 }  // namespace
 
 int decode_max_q(const Descriptor& descriptor) { return std::max(8, 64 / descriptor.group()); }
+
+int team_blocks(const Descriptor& descriptor, const DecodeTiles& tiles) {
+  // Heads that select their own keys share no page.
+  if (descriptor.sparse_block > 0) return 1;
+  return std::gcd(descriptor.kv_heads / tiles.heads, kMostTeamBlocks);
+}
+
+int decode_blocks(const Descriptor& descriptor, const DecodeTiles& tiles, int sm_count) {
+  const int most = sm_count * tiles.blocks_per_sm;
+  // Dense decode saturates memory without its last few SMs. Heads and batches come in multiples of
+  // 8, so that such a grid cuts fewer units.
+  const bool has_spares = descriptor.sparse_block == 0 && most % 8 <= most / 16;
+  const int grain = has_spares ? 8 : team_blocks(descriptor, tiles);
+  return std::max(most / grain, 1) * grain;
+}
 
 int packed_heads(const Descriptor& descriptor) {
   // More would leave much of a 64-row tile unused.

@@ -58,6 +58,12 @@ inline int bytes_of(Format format) { return format == Format::kElement ? 2 : 1; 
 // The longest query that the decode kernel takes when a prefill kernel runs too.
 int decode_max_q(const Descriptor& descriptor);
 
+// Decode blocks that take the same keys under neighbouring KV heads.
+int team_blocks(const Descriptor& descriptor, const DecodeTiles& tiles);
+
+// The decode kernel's grid, in whole teams.
+int decode_blocks(const Descriptor& descriptor, const DecodeTiles& tiles, int sm_count);
+
 // Query heads in one prefill tile. They share its K and V.
 int packed_heads(const Descriptor& descriptor);
 
