@@ -99,6 +99,8 @@ Workloads common_workloads() {
             {{"out_layout", "strided"}, {"kv_layout", "mixed"}, {"kv_gaps", true}, {"lse", true}}),
       named("hint-too-small", ragged(), {{"max_q_len", 1}}),
       named("hint-too-large", {{6, 1, 200}}, {{"max_q_len", 4096}}),
+      named("equal-prompts", {{3, 150, 200}}),
+      named("equal-by-wrong-hint", {{1, 1, 700}, {1, 199, 300}}, {{"max_q_len", 100}}),
       named("custom-scale", ragged(), {{"scale", 0.3}, {"lse", true}}),
       named("growing-logits", {{1, 1, 2100}, {1, 200, 900}},
             {{"logits", "growing"}, {"lse", true}}),

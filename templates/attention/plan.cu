@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   join_kernel_chain();
   const int sms = params.sm_count;
   Plan plan{.prefill_blocks = sms, .decode_sms = sms, .piece_keys = kCutKeys};
-  const bool may_share = kShareSms && params.batch.requests > 1;
+  const bool may_share = kShareSms && params.batch.decode_max_q > 0;
   if constexpr (kBatchInvariant) {
     plan.spread_tokens = spread_requests(params, kCutKeys, params.may_idle);
   } else if (may_share || params.may_idle) {

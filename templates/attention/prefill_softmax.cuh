@@ -8,6 +8,10 @@
 
 constexpr int kScores = kKeyTile / 2;
 
+// With narrow heads and long runs of keys, the softmax sets the pace of three warpgroups.
+constexpr bool kSoftmaxBound = kTileRows == 192 && kHeadDim <= 64 && kKvFormat == kElementFormat &&
+                               !kLocal && !kMaskCode && !kScoreCode;
+
 struct TileSoftmax {
   // E4M3 probabilities are lifted to the top of their small range, which ends at 448.
   static constexpr float kPeak = kFp8Products ? 7.0f : 0.0f;
@@ -19,6 +23,7 @@ struct TileSoftmax {
   ScoreRow score_rows[2];
   bool any_raised;  // of the warp's maxima, in the latest step; most steps raise none
   float rescale[2];
+  float factors[2];  // from a prepared score to its exponent
 
   KILN_DEVICE void begin(const Scoring& scoring, const Tile& tile, int warp) {
     rule = ScoreRule::of(scoring, tile.request, tile.kv_head());
@@ -33,19 +38,72 @@ struct TileSoftmax {
   // Turns dot products into probabilities. Earlier outputs must then be rescaled.
   KILN_DEVICE void step(const Scoring& scoring, const Tile& tile, int warp, KeyStep keys,
                         float* scores) {
+    prepare(scoring, tile, warp, keys, scores);
+    exponentiate(scores);
+  }
+
+  // A step's first half: shapes and masks the scores, and finds the rows' maxima.
+  KILN_DEVICE void prepare(const Scoring& scoring, const Tile& tile, int warp, KeyStep keys,
+                           float* scores) {
     const int first_key = keys.first_key;
     if constexpr (kSoftCap || kAlibi) shape(scoring, tile, warp, first_key, scores);
     if constexpr (kScoreCode) shape_by_code(scoring, tile, warp, keys, scores);
     if (kMaskCode && keys.partial) mask_by_code(scoring, tile, warp, first_key, scores);
     if (first_key + kKeyTile > visible_keys_end(tile.position_of(warp * 16), tile.kv_len) ||
         (kLocal && first_key < first_visible_key(tile.position_of(warp * 16 + 15)))) {
-      mask(tile, warp, first_key, scores);
+      kLocal ? mask_both_ends(tile, warp, first_key, scores)
+             : mask_end(tile, warp, first_key, scores);
     }
     if (uses_tree(scoring, tile.q_len) && first_key + kKeyTile > tile.kv_len - tile.q_len) {
       mask_tree(scoring, tile, warp, first_key, scores);
     }
 
     const float factor = rule.last_factor(scoring);
+    any_raised = false;
+    if (!kSoftmaxBound || may_outgrow(scores, factor)) raise_maxima(scores, factor);
+    factors[0] = factors[1] = factor;
+    if constexpr (kScoreCode) round_huge_rows(scores);
+  }
+
+  KILN_DEVICE void exponentiate(float* scores) {
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      scores[i] = fast_exp2(fmaf(scores[i], factors[i / 2 % 2], -rows[i / 2 % 2].maximum));
+      rows[i / 2 % 2].denominator += scores[i];
+    }
+  }
+
+  template <int kOutputs>
+  KILN_DEVICE void rescale_outputs(float* out) const {
+    if (!any_raised) return;
+#pragma unroll
+    for (int i = 0; i < kOutputs; ++i) out[i] *= rescale[i / 2 % 2];
+  }
+
+ private:
+  static KILN_DEVICE int own_row(int warp, int i) { return warp * 16 + lane_index() / 4 + 8 * i; }
+  static KILN_DEVICE int key_of(int score) { return score / 4 * 8 + score % 2; }
+  static KILN_DEVICE int lane_key(int first_key) { return first_key + lane_index() % 4 * 2; }
+
+  // Floats that are not negative order as integers, of which Hopper compares three at once. The
+  // others count as 0, which at worst asks for the exact test.
+  KILN_DEVICE bool may_outgrow(const float* scores, float factor) const {
+    bool outgrown = false;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      int bounds[2] = {};
+#pragma unroll
+      for (int i = 2 * row; i < kScores; i += 4) {
+        int& bound = bounds[i / 4 % 2];
+        bound = max(max(bound, __float_as_int(scores[i])), __float_as_int(scores[i + 1]));
+      }
+      const float top = fmaf(__int_as_float(max(bounds[0], bounds[1])), factor, -kPeak);
+      outgrown |= !(top <= rows[row].maximum + kSlack);
+    }
+    return __any_sync(kAllLanes, outgrown);
+  }
+
+  KILN_DEVICE void raise_maxima(const float* scores, float factor) {
     float top[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -71,26 +129,7 @@ struct TileSoftmax {
         rows[row] = {raised, __fmul_rn(rows[row].denominator, rescale[row])};
       }
     }
-    float factors[2] = {factor, factor};
-    if constexpr (kScoreCode) round_huge_rows(factors, scores);
-#pragma unroll
-    for (int i = 0; i < kScores; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], factors[i / 2 % 2], -rows[i / 2 % 2].maximum));
-      rows[i / 2 % 2].denominator += scores[i];
-    }
   }
-
-  template <int kOutputs>
-  KILN_DEVICE void rescale_outputs(float* out) const {
-    if (!any_raised) return;
-#pragma unroll
-    for (int i = 0; i < kOutputs; ++i) out[i] *= rescale[i / 2 % 2];
-  }
-
- private:
-  static KILN_DEVICE int own_row(int warp, int i) { return warp * 16 + lane_index() / 4 + 8 * i; }
-  static KILN_DEVICE int key_of(int score) { return score / 4 * 8 + score % 2; }
-  static KILN_DEVICE int lane_key(int first_key) { return first_key + lane_index() % 4 * 2; }
 
   KILN_DEVICE void shape(const Scoring& scoring, const Tile& tile, int warp, int first_key,
                          float* scores) const {
@@ -129,7 +168,7 @@ struct TileSoftmax {
   // An expression may give scores such as -1e30, whose exact product is far from the rounded one
   // that is the maximum. Such a row's products are rounded in the same way here, and its factor
   // becomes 1.
-  KILN_DEVICE void round_huge_rows(float* factors, float* scores) const {
+  KILN_DEVICE void round_huge_rows(float* scores) {
     const auto is_huge = [&](int row) {
       return fabsf(rows[row].maximum) > 0x1p20f && rows[row].maximum != kNoMaximum;
     };
@@ -157,14 +196,37 @@ struct TileSoftmax {
     }
   }
 
-  static KILN_DEVICE void mask(const Tile& tile, int warp, int first_key, float* scores) {
+  static KILN_DEVICE void mask_end(const Tile& tile, int warp, int first_key, float* scores) {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       const int position = tile.position_of(own_row(warp, i / 2 % 2));
-      const int begin = first_visible_key(position) - lane_key(first_key);
       const int end = visible_keys_end(position, tile.kv_len) - lane_key(first_key);
-      const bool visible = key_of(i) < end && (!kLocal || key_of(i) >= begin);
-      scores[i] = visible ? scores[i] : minus_infinity();
+      scores[i] = key_of(i) < end ? scores[i] : minus_infinity();
+    }
+  }
+
+  // A bit for each of a row's 32 scores from `first` on, set if its key is below `end`.
+  static KILN_DEVICE u32 bits_below(int end, int first_key, int first) {
+    const int keys = end - lane_key(first_key);
+    const int count = (keys >> 3) * 2 + min(keys & 7, 2) - first;
+    return __funnelshift_lc(~0u, 0, max(count, 0));
+  }
+
+  // One instruction moves seven bits into predicates, where a score would take two comparisons.
+  static KILN_DEVICE void mask_both_ends(const Tile& tile, int warp, int first_key, float* scores) {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int position = tile.position_of(own_row(warp, row));
+#pragma unroll
+      for (int first = 0; first < kScores / 2; first += 32) {
+        const u32 visible = bits_below(visible_keys_end(position, tile.kv_len), first_key, first) &
+                            ~bits_below(first_visible_key(position), first_key, first);
+#pragma unroll
+        for (int i = first; i < first + 32 && i < kScores / 2; ++i) {
+          float& score = scores[i / 2 * 4 + 2 * row + i % 2];
+          score = (visible & 1u << i % 32) != 0 ? score : minus_infinity();
+        }
+      }
     }
   }
 

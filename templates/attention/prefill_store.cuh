@@ -8,6 +8,23 @@
 // Of a row's pairs, so many are folded at a time, in the registers that the scores have left.
 constexpr int kBatchEighths = 16;
 
+// Narrow rows under a short window are stored so often that the shuffles cost more than writing a
+// sector at a time does.
+constexpr bool kStoresSectors =
+    kWindow > 0 && kWindow <= 256 && kValueDim <= 64 && kEighths % 2 == 0;
+
+// Predicated, as store_chunk_if is.
+KILN_DEVICE void store_half_chunk_if(bool condition, void* target, u32 low, u32 high) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %0, 0;\n"
+      "@wanted st.global.v2.b32 [%1], {%2, %3};\n"
+      "}" ::"r"(int{condition}),
+      "l"(target), "r"(low), "r"(high)
+      : "memory");
+}
+
 // Four lanes with a pair from each of four eighths trade them, so that each has one eighth whole.
 KILN_DEVICE uint4 gather_eighth(u32* pairs) {
 #pragma unroll
@@ -75,6 +92,20 @@ struct SumBatch {
                      target + 16 * (kFirst + first), gather_eighth(packed));
     }
   }
+
+  // Of two eighths, even lanes write the first and odd lanes the second. `target` is where this
+  // lane's part of the row's first two goes.
+  KILN_DEVICE void write_sectors(char* target, bool exists, float factor) const {
+    const bool odd = lane_index() & 1;
+#pragma unroll
+    for (int i = 0; i + 1 < kCount; i += 2) {
+      const u32 first = output_pair(pairs[i].x, pairs[i].y, factor);
+      const u32 second = output_pair(pairs[i + 1].x, pairs[i + 1].y, factor);
+      const u32 received = __shfl_xor_sync(kAllLanes, odd ? first : second, 1);
+      store_half_chunk_if(exists, target + 16 * (kFirst + i), odd ? received : first,
+                          odd ? second : received);
+    }
+  }
 };
 
 template <int kFirst = 0, typename Use>
@@ -113,11 +144,13 @@ KILN_DEVICE void store_row(const PrefillParams& params, const Tile& tile, int ro
   const int quad = lane_index() % 4;
   const RowPlace place = tile.place(row);
   const float factor = finish_row(params.output, place, softmax, exists && quad == 0);
-  char* target = token_address(params.output.out, place.token, place.head) + 16 * quad;
+  char* target = token_address(params.output.out, place.token, place.head) +
+                 (kStoresSectors ? quad % 2 * 16 + quad / 2 * 8 : 16 * quad);
   if constexpr (kSlices > 1) target += tile.first_dim * sizeof(Element);
   for_each_batch(sums, [&](auto batch) {
     if (resumes) batch.fold(stash, weights);
-    batch.write(target, exists, factor);
+    kStoresSectors ? batch.write_sectors(target, exists, factor)
+                   : batch.write(target, exists, factor);
   });
 }
 

@@ -199,7 +199,8 @@ struct Consumer {
     pin<kScores>(scores);
     k_ring.release();
     if (frees_queries(step) && lane_index() == 0) q_ring.empty().arrive();
-    softmax.step(params.scoring, tile, warp, keys, scores);
+    softmax.prepare(params.scoring, tile, warp, keys, scores);
+    if constexpr (!kSoftmaxBound) softmax.exponentiate(scores);
     pin<kScores>(scores);
   }
 
@@ -213,6 +214,8 @@ struct Consumer {
   }
 
   KILN_DEVICE void pack_probabilities() {
+    // A narrow P V ends early, and the packing can then hide among the exponentials.
+    if constexpr (kSoftmaxBound) softmax.exponentiate(scores);
 #pragma unroll
     for (int i = 0; i < 4 * kKeySteps; ++i) {
       if constexpr (kFp8Products) {
@@ -235,9 +238,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     Shared::init_barriers();
   }
   publish_barriers();
-  // The inputs are older than the plan kernel. Under batch_invariant only its ticket counter is
-  // needed, which the scheduling warp waits for.
-  if constexpr (!kBatchInvariant) join_kernel_chain();
+  // The inputs are older than the plan kernel. If only its ticket counter is needed, the scheduling
+  // warp waits for that.
+  if (starts_from_plan(params.common)) join_kernel_chain();
 
   const int warp = warp_index();
   if (warp < kProducerWarps) {

@@ -30,9 +30,14 @@ KILN_DEVICE void load_queries(const TensorMap& map, const Tile& tile, QRing& rin
   ring.advance();
 }
 
+// Whether a block's first tile depends on the plan.
+KILN_DEVICE bool starts_from_plan(const PrefillParams& params) {
+  return !kBatchInvariant && (params.batch.decode_max_q > 0 || params.may_idle);
+}
+
 KILN_DEVICE void schedule_tiles(const WgmmaPrefillParams& params) {
   Plan& plan = *params.common.plan;
-  const u32 blocks = kBatchInvariant ? gridDim.x : plan.prefill_blocks;
+  const u32 blocks = starts_from_plan(params.common) ? plan.prefill_blocks : gridDim.x;
   TileRing tiles = Shared::tile_ring();
   QRing queries = Shared::q_ring();
   TicketReader reader;
@@ -48,7 +53,7 @@ KILN_DEVICE void schedule_tiles(const WgmmaPrefillParams& params) {
       }
       tiles.advance();
       if (tile.steps > 0 && !(kCutsKeys && tile.resumes)) load_queries(params.q, tile, queries);
-      if constexpr (kBatchInvariant) join_kernel_chain();
+      if (!starts_from_plan(params.common)) join_kernel_chain();
       if (tile.steps == 0) return;
       Shared::tile_nearly_loaded().wait(parity);
       parity ^= 1;
