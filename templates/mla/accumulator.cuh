@@ -73,25 +73,22 @@ struct Accumulator {
           store_output(query_row(params.out, segment.first_row + row), exists, first_column, own,
                        output_scale(params, softmax, sink_factor));
         }
-      } else if (exists) {
-        store_partial(partial_row(params, segment.partial + row), first_column, own, softmax);
+      } else {
+        store_partial(partial_row(params, segment.partial + row), exists, first_column, own,
+                      softmax);
       }
       __syncwarp();
     }
   }
 
  private:
-  static KILN_DEVICE float2* lane_pairs(float* row, int first_column) {
-    return reinterpret_cast<float2*>(row + first_column) + fresh_lane() % 4;
+  static KILN_DEVICE float2* lane_pairs(char* row, int first_column) {
+    return reinterpret_cast<float2*>(row) + first_column / 2 + fresh_lane() % 4;
   }
 
-  static KILN_DEVICE RowSoftmax& softmax_of(float* row, int first_column) {
-    return reinterpret_cast<RowSoftmax*>(row + kValueDim)[first_column / 64];
-  }
-
-  static KILN_DEVICE RowSoftmax fold_in(float* row, int first_column, float* own,
+  static KILN_DEVICE RowSoftmax fold_in(char* row, int first_column, float* own,
                                         RowSoftmax softmax) {
-    const Fold fold(softmax_of(row, first_column), softmax);
+    const Fold fold(softmax_of_partial(row, first_column), softmax);
     const float2* pairs = lane_pairs(row, first_column);
 #pragma unroll
     for (int i = 0; i < kSums; i += 4) {
@@ -102,12 +99,18 @@ struct Accumulator {
     return fold.joined;
   }
 
-  static KILN_DEVICE void store_partial(float* row, int first_column, const float* own,
+  static KILN_DEVICE void store_partial(char* row, bool exists, int first_column, const float* own,
                                         RowSoftmax softmax) {
-    float2* pairs = lane_pairs(row, first_column);
+    if constexpr (!kInvariant) {
+      store_output(row, exists, first_column, own, normalizer(softmax.denominator));
+    } else if (exists) {
+      float2* pairs = lane_pairs(row, first_column);
 #pragma unroll
-    for (int i = 0; i < kSums; i += 4) pairs[i] = {own[i], own[i + 1]};
-    if (fresh_lane() % 4 == 0) softmax_of(row, first_column) = softmax;
+      for (int i = 0; i < kSums; i += 4) pairs[i] = {own[i], own[i + 1]};
+    }
+    // A sector that is only partly written would be completed from DRAM when it is read.
+    const int column = fresh_lane() % 4 * 64;
+    if (exists && column < kColumns) softmax_of_partial(row, first_column + column) = softmax;
   }
 
   // Neighbouring lanes trade pairs, so that a row's four lanes write a whole 32-byte sector.

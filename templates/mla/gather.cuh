@@ -18,6 +18,9 @@ constexpr bool kExponentScales = kGroupScales && kRopeIsValue;
 constexpr bool kFp8 = kKvFormat != kElementFormat;
 
 constexpr bool kKeysReadOnce = !kSparse && kHeads <= kRows;
+// TMA loads whole steps of a dense 16-bit cache, if its pages hold boxes of kBoxKeys keys. All else
+// is gathered: so is a request's ragged end, which must become zeros.
+constexpr bool kUsesTma = kBoxKeys > 0;
 
 // A thread's place in a pass over a tile.
 struct RowLane {
@@ -46,10 +49,13 @@ KILN_DEVICE bool in_cache(const Params& params, int entry, int first_key) {
 
 template <int kPanels, bool kReadOnce = false>
 KILN_DEVICE void copy_panels(u32 first_panel, RowLane at, const char* source, bool valid) {
+  // Opaque, or the compiler works out each panel's address anew instead of adding a constant.
+  const char* own = source + at.lane * 16;
+  asm("" : "+l"(own));
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
     copy_chunk_async<kReadOnce>(first_panel + swizzled(at.row, at.lane) + panel * kPanelBytes,
-                                source + at.lane * 16 + panel * 128, valid);
+                                own + panel * 128, valid);
   }
 }
 

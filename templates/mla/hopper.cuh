@@ -8,6 +8,7 @@
 #pragma once
 
 #include "mla/accumulator.cuh"
+#include "mla/head_start.cuh"
 #include "mla/hopper_load.cuh"
 #include "mla/hopper_score.cuh"
 
@@ -58,7 +59,7 @@ KILN_DEVICE void accumulate_segments(const Params& params, int warp) {
 
   for (u32 number = 0;; ++number) {
     const int steps = await_segment(number);
-    if (steps == 0) return;
+    if (steps == 0) break;
     Accumulator<kGroupColumns> out;
     out.clear();
     // Step -1 only refills the stage of the queries, and step `steps` that of the next segment's.
@@ -81,18 +82,23 @@ KILN_DEVICE void accumulate_segments(const Params& params, int warp) {
     __syncwarp();
     if (lane_index() == 0) written().arrive();
   }
+  // A block must outlive its peer's arrivals on its barriers.
+  for (int stage = 0; kMulticast && stage < kStages; ++stage) {
+    stages.wait_until_empty();
+    stages.advance();
+  }
 }
 
 KILN_DEVICE void attend(const Params& params) {
   if (threadIdx.x == 0) init_barriers();
-  if (kUsesTma && threadIdx.x == 32 && params.batch.kv_capacity > 0) {
-    prefetch_tensor_map(params.latent_map);
-    prefetch_tensor_map(params.rope_map);
-  }
+  prefetch_cache_maps(params);
   publish_barriers();
-  if constexpr (kMulticast) cluster_sync();
-  join_kernel_chain();
+  // The peer's barriers are not needed before the first load.
+  if constexpr (kMulticast) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  wait_for_previous_kernel();
+  take_head_start(params);
   start_schedule(params, shared().schedule, shared().scratch);
+  if constexpr (kMulticast) asm volatile("barrier.cluster.wait;" ::: "memory");
 
   const int warp = warp_index();
   if (warp < kGroupWarps) {
@@ -103,6 +109,4 @@ KILN_DEVICE void attend(const Params& params) {
     give_registers_down_to<kAccumulatorRegisters>();
     accumulate_segments(params, warp - kGroupWarps);
   }
-  // A block must outlive its peer's arrivals on its barriers.
-  if constexpr (kMulticast) cluster_sync();
 }

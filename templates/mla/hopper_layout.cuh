@@ -34,7 +34,10 @@ struct SpareQueries {
   unsigned char rope[kPanelBytes];
   union {
     unsigned char last_latent[kRows * kMmaDepth * sizeof(Element)];  // of 512
-    Angle angles[2][kAngles];  // beside 448, from the scorers: of even and odd segments
+    struct {                                                         // beside 448
+      Angle angles[2][kAngles];      // from the scorers: of even and odd segments
+      int positions[kGroupThreads];  // each scorer's, for which its registers have no room
+    };
   };
 };
 

@@ -1,15 +1,14 @@
 // How the Hopper kernel's accumulating warps refill each stage that they have finished with.
-//
-// TMA loads whole steps of a dense 16-bit cache, if its pages hold boxes of kBoxKeys keys. All else
-// is gathered, each warp taking 8 rows: so is a request's ragged end, which must become zeros.
+// In a gather, each warp takes 8 rows.
 #pragma once
 
 #include "mla/hopper_layout.cuh"
 
-constexpr bool kUsesTma = kBoxKeys > 0;
 constexpr int kWarpRows = kKeys / kAccumulatorWarps;
 constexpr int kPassRows = 32 / kRowLanes;
 constexpr int kPasses = kWarpRows / kPassRows;
+// Without TMA, a warp's lanes look up its rows of an aligned run of this many steps at once.
+constexpr u32 kLookUpSteps = kUsesTma ? 1 : 32 / kWarpRows;
 static_assert(kUsesTma || !kMulticast);
 
 struct Loader {
@@ -34,7 +33,7 @@ struct Loader {
       first_key = segment().first_key;
       if (steps_left > 0) load_queries();
     }
-    if (steps_left > 0) look_up();
+    if (steps_left > 0 && (!keys || step_in_run() == 0)) look_up();
     if constexpr (kFp8) {
       // A step is widened while the next one's copies fly.
       commit_copies();
@@ -47,22 +46,26 @@ struct Loader {
  private:
   KILN_DEVICE const Segment& segment() const { return segment_at(number); }
   KILN_DEVICE bool by_tma() const { return kUsesTma && first_key + kKeys <= segment().kv_len; }
+  KILN_DEVICE int step_in_run() const { return u32(first_key) / kKeys % kLookUpSteps; }
   KILN_DEVICE u64 policy() const { return params.evict_first ? kEvictFirst : kEvictNormal; }
+
+  KILN_DEVICE RowLane own_row(int pass, int lane) const {
+    return {warp * kWarpRows + pass * kPassRows + lane / kRowLanes, lane % kRowLanes};
+  }
 
   template <typename Action>
   KILN_DEVICE void for_own_rows(Action act) const {
     const int lane = fresh_lane();
 #pragma unroll 1
-    for (int pass = 0; pass < kPasses; ++pass) {
-      act(RowLane{warp * kWarpRows + pass * kPassRows + lane / kRowLanes, lane % kRowLanes});
-    }
+    for (int pass = 0; pass < kPasses; ++pass) act(own_row(pass, lane));
   }
 
   // A lane looks up a box of the step, or one of its warp's rows.
   KILN_DEVICE void look_up() {
     const int lane = fresh_lane();
     const int row = by_tma() ? lane * kBoxKeys % kKeys : warp * kWarpRows + lane % kWarpRows;
-    entry = entry_of_key(params, segment(), first_key + row);
+    const int step = lane / kWarpRows % kLookUpSteps - step_in_run();
+    entry = entry_of_key(params, segment(), first_key + step * kKeys + row);
   }
 
   // Publishes `listed`, which an arrival after copies does not.
@@ -92,18 +95,28 @@ struct Loader {
     }
   }
 
+  // The copies go last and together, since all else that uses shared memory queues behind them.
   KILN_DEVICE void gather_keys() const {
-    for_own_rows([&](RowLane at) {
-      copy_key(params, tile_of(stages.stage).address, at,
-               __shfl_sync(kAllLanes, entry, u32(at.row) % kWarpRows), first_key);
-    });
+    const int lane = fresh_lane();
+    const int first_lane = step_in_run() * kWarpRows;
+    int entries[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      entries[pass] =
+          __shfl_sync(kAllLanes, entry, first_lane + pass * kPassRows + lane / kRowLanes);
+    }
     if constexpr (kSparse) {
-      const u32 listed = __ballot_sync(kAllLanes, in_cache(params, entry, first_key));
-      if (fresh_lane() == 0) {
+      const u32 listed = __ballot_sync(kAllLanes, in_cache(params, entry, first_key)) >> first_lane;
+      if (lane == 0) {
         reinterpret_cast<unsigned char*>(&shared().listed[stages.stage])[warp] = listed;
       }
     }
     arrive_for_warp();
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      copy_key(params, tile_of(stages.stage).address, own_row(pass, lane), entries[pass],
+               first_key);
+    }
     if constexpr (!kFp8) stages.full().arrive_after_copies();
   }
 

@@ -17,6 +17,12 @@ constexpr int kRopeSteps = kRopeDim / kMmaDepth;
 constexpr int kScores = kKeys / 2;
 constexpr int kScorersBarrier = 1;
 
+// A lane's 16 probabilities of a row may sum to this before its warp looks for new maxima. Above
+// 4,096, a score has passed kMaximumSlack. Up to 255 none has, so a row's maximum rises at the same
+// steps whichever rows share its warp.
+constexpr float kMostLaneSum = kInvariant ? 255.0f : 4096.0f;
+static_assert(kMaximumSlack == 8.0f);
+
 // Predicated, since a branch among wgmmas would serialise them.
 KILN_DEVICE void arrive_if(bool condition, Barrier barrier) {
   asm volatile(
@@ -64,7 +70,8 @@ struct Scorer {
       const int steps = await_segment(number);
       if (steps == 0) return;
       lane = fresh_lane();
-      row_scales[0] = row_scales[1] = scale;
+      // With a scale for each row, no register is left to keep the common one.
+      row_scales[0] = row_scales[1] = kQNorm ? params.scale_log2 * cache_scale(params) : scale;
       if constexpr (kRopeIsValue) {
         take_and_prepare_queries();
       } else {
@@ -74,12 +81,15 @@ struct Scorer {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         lane = fresh_lane();
-        multiply(step > 0 && lane == 0);
-        mask(step);
-        weigh();
+        start_scores(step > 0 && lane == 0);
+        const bool masked = needs_mask(step);  // while the tensor cores work
+        await_scores();
+        if (masked) mask(step);
+        weigh(step == 0);
         stages.advance();
       }
       lane = fresh_lane();
+      fence_async_proxy();  // for the last probabilities
       store_totals();
       arrive_if(lane == 0, last_scored());
     }
@@ -103,6 +113,7 @@ struct Scorer {
       segment_at(each) = shared().schedule.next(params, true);
       scheduled(each).arrive();
     }
+    shared().schedule.publish_if_done();
   }
 
   // This lane's 16 bytes among the warp's first 16 x 16 elements of a panel.
@@ -138,7 +149,12 @@ struct Scorer {
   // keys land.
   KILN_DEVICE void take_and_prepare_queries() {
     StoredAngle stored;
-    if constexpr (kRotates) stored = angle_reader.read(params, segment().request, lane);
+    if constexpr (kRotates) {
+      int& position = shared().queries.positions[warp * 32 + lane];
+      angle_reader.position = position;
+      stored = angle_reader.read(params, segment().request, lane);
+      position = angle_reader.position;
+    }
     stages.wait_until_full();
     const u32 chunk = lane_chunk(0);
     const u32 to_spare_rope = shared_address(shared().queries.rope) - tile_of(stages.stage).address;
@@ -185,9 +201,10 @@ struct Scorer {
   }
 
   // `hands_over`: this lane has yet to announce the previous step's probabilities.
-  KILN_DEVICE void multiply(bool hands_over) {
+  KILN_DEVICE void start_scores(bool hands_over) {
     stages.wait_until_full();
-    fence_async_proxy();  // for what cp.async wrote
+    fence_async_proxy();  // for the previous probabilities, and what cp.async wrote
+    __syncwarp();
 
     const Tile keys{uniform(tile_of(stages.stage).address)};
     const Tile q_rope{shared_address(shared().queries.rope)};
@@ -209,22 +226,33 @@ struct Scorer {
       Wgmma<kKeys, true, false>::run(scores, q + 4 * step, keys.along_rows(step), true);
     }
     wgmma_commit();
+  }
+
+  KILN_DEVICE void await_scores() {
+    if (lane < 16) shared().rescale[stages.stage][warp * 16 + lane] = {};
     wgmma_wait<0>();
     pin<kScores>(scores);
+    // The probabilities replace the rope panel, all of which each warp's product reads.
+    if constexpr (kProbabilityPanel == kRopePanel) {
+      named_barrier_sync(kScorersBarrier, kGroupThreads);
+    }
+  }
+
+  KILN_DEVICE bool needs_mask(int step) const {
+    if constexpr (kSparse) return shared().listed[stages.stage] != ~u64{0};
+    return segment().first_key + (step + 1) * kKeys > segment().keys_end(0);
   }
 
   KILN_DEVICE void mask(int step) {
     const int lane_key = lane % 4 * 2;
     if constexpr (kSparse) {
       const u64 listed = shared().listed[stages.stage];
-      if (listed == ~u64{0}) return;
 #pragma unroll
       for (int i = 0; i < kScores; ++i) {
         if ((listed >> lane_key >> (i / 4 * 8 + i % 2) & 1) == 0) scores[i] = minus_infinity();
       }
     } else {
       const int first_key = segment().first_key + step * kKeys;
-      if (first_key + kKeys <= segment().keys_end(0)) return;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int end = segment().keys_end(own_row(half)) - first_key - lane_key;
@@ -236,8 +264,21 @@ struct Scorer {
     }
   }
 
-  // Leaves the probabilities in the stage.
-  KILN_DEVICE void weigh() {
+  // Leaves the probabilities in the stage. Finding the maxima would make this outlast the P V
+  // beside it, and they seldom rise. So it tries the old ones, and starts over if they fail.
+  KILN_DEVICE void weigh(bool first_step) {
+    float2 sums = {};
+    if (!first_step) sums = store_probabilities();
+    if (first_step || __any_sync(kAllLanes, sums.x > kMostLaneSum || sums.y > kMostLaneSum)) {
+      raise_maxima();
+      sums = store_probabilities();
+    }
+    rows[0].denominator = __fadd_rn(rows[0].denominator, sums.x);
+    rows[1].denominator = __fadd_rn(rows[1].denominator, sums.y);
+  }
+
+  KILN_DEVICE void raise_maxima() {
+    __syncwarp();  // other lanes have cleared these rows' factors
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float even = scores[2 * half];
@@ -253,24 +294,24 @@ struct Scorer {
       const Rescale rescale = rows[half].raise(top, row_scales[half]);
       if (lane % 4 == 0) shared().rescale[stages.stage][own_row(half)] = rescale;
     }
+  }
 
-    // Every warp's product reads the whole rope panel.
-    if constexpr (kProbabilityPanel == kRopePanel)
-      named_barrier_sync(kScorersBarrier, kGroupThreads);
+  // Returns this lane's sums of its two rows.
+  KILN_DEVICE float2 store_probabilities() const {
+    RowSoftmax own[2] = {{rows[0].maximum}, {rows[1].maximum}};
     const u32 chunk = lane_chunk(kProbabilityPanel);
 #pragma unroll
     for (int step = 0; step < kKeys / kMmaDepth; ++step) {
       u32 pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float first = rows[i % 2].weigh(scores[8 * step + 2 * i], row_scales[i % 2]);
-        const float second = rows[i % 2].weigh(scores[8 * step + 2 * i + 1], row_scales[i % 2]);
+        const float first = own[i % 2].weigh(scores[8 * step + 2 * i], row_scales[i % 2]);
+        const float second = own[i % 2].weigh(scores[8 * step + 2 * i + 1], row_scales[i % 2]);
         pairs[i] = pack(first, second);
       }
       store_matrices(stepped(chunk, step), pairs);
     }
-    fence_async_proxy();
-    __syncwarp();
+    return {own[0].denominator, own[1].denominator};
   }
 
   KILN_DEVICE void store_totals() const {

@@ -13,9 +13,11 @@ constexpr int kScaleGroupDim = 128;  // latent values that share one of a row's 
 constexpr int kExponentBytes = 8;    // of a row with an E8M0 scale for each 64 latent values
 constexpr int kOutGroupDim = 32;     // FP8 outputs that share a scale
 
-// A partial row is kValueDim sums, then a maximum and a denominator for each 64 of them. Those
-// pairs are equal: with one of its own, a warp updates its columns without waiting for another.
-constexpr int kPartialRowFloats = kValueDim + 2 * kValueDim / 64;
+// A partial row is kValueDim weighted means, as elements, or for batch invariance the sums, as
+// floats. Then come a maximum and a denominator for each 64 of them. Those pairs are equal: with
+// one of its own, a warp updates its columns without waiting for another.
+constexpr int kMeansRowBytes = kValueDim * 2 + 128;  // padded to whole lines
+constexpr int kSumsRowBytes = kValueDim * 4 + 64;
 
 // Rows by (token, head) or by (page, slot in the page). Strides are in bytes.
 struct RowTensor {
@@ -55,7 +57,8 @@ struct Batch {
 struct Grid {
   int teams;
   int team_blocks;
-  int cut_steps;  // what cutting units costs a team, in steps
+  unsigned team_reciprocal;  // 2^31 / team_blocks, rounded up
+  int cut_steps;             // what cutting units costs a team, in steps
 };
 
 // A block's part in merging a unit whose keys were cut. Block b owns record 2b for a unit that an
@@ -86,7 +89,7 @@ struct Params {
   float scale_log2;  // scores times this are base-2 exponents
   bool evict_first;  // of the cache, from L2
   MergeRecord* records;
-  float* partials;
+  char* partials;
   ExtraKeys extra;
   const float* sinks;
   TokenIndices positions;

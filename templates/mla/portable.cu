@@ -1,11 +1,13 @@
-// MLA on cp.async and mma.sync, for any GPU from sm_80 on. The grid is persistent.
+// MLA on mma.sync, for any GPU from sm_80 on. The grid is persistent. On Hopper, it may load by
+// TMA.
 //
 // The block shares each tile of keys, and a step has three phases. Warps first split the scores, by
 // key and by dimension, so that Q stays in registers; threads then add those slices and take the
 // softmax; last, each warp multiplies the probabilities by its own panel of the tile.
 #include "common/mma.cuh"
+#include "common/tma.cuh"
 #include "mla/accumulator.cuh"
-#include "mla/gather.cuh"
+#include "mla/head_start.cuh"
 #include "mla/query_norm.cuh"
 
 constexpr int kSlices = 4;  // each is 16 dimensions of every panel
@@ -23,7 +25,8 @@ struct Shared {
   Element probabilities[kRows][kPaddedKeys];
   RowSoftmax totals[kRows];
   Rescale rescale[kRows];
-  bool listed[kStages][kKeys];  // sparse only: the key is in the cache
+  bool listed[kStages][kKeys];   // sparse only: the key is in the cache
+  u64 landed_barriers[kStages];  // with TMA only
   ScheduleScratch scratch;
   Schedule schedule;
 };
@@ -31,6 +34,8 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 KILN_DEVICE Shared& shared() { return *reinterpret_cast<Shared*>(dynamic_shared); }
 KILN_DEVICE u32 tile_address(int stage) { return shared_address(shared().tiles[stage]); }
+
+KILN_DEVICE Barrier landed(int stage) { return {shared_address(shared().landed_barriers + stage)}; }
 
 KILN_DEVICE RowLane place_in_pass(int pass) {
   return {pass * kPassKeys + int(threadIdx.x / kRowLanes), int(threadIdx.x % kRowLanes)};
@@ -49,7 +54,7 @@ struct Loader {
 
   KILN_DEVICE void look_up(const Params& params) {
     const bool opens = rest.steps == 0;
-    if (opens) rest = schedule.next(params, false);
+    if (opens) rest = schedule.next(params, threadIdx.x == 0);
     if constexpr (kOnePagePerStep) {
       if (!opens && next_lane < 32) return;
       entries[0] = entry_of_key(params, rest, rest.first_key + lane_index() * kKeys);
@@ -65,6 +70,7 @@ struct Loader {
   KILN_DEVICE void load_step(const Params& params, int stage) {
     if (rest.steps > 0) {
       const int first_key = rest.first_key;
+      const bool by_tma = kUsesTma && first_key + kKeys <= rest.kv_len;
       int own[kPasses];
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
@@ -74,17 +80,51 @@ struct Loader {
       ++next_lane;
       --rest.steps;
       rest.first_key += kKeys;
+      if (by_tma) load_boxes(params, stage, own, first_key);
       look_up(params);
+      if (!by_tma) gather(params, stage, own, first_key);
+    }
+    if constexpr (!kUsesTma) commit_copies();
+  }
+
+  KILN_DEVICE void publish_if_done() {
+    if (threadIdx.x == 0) schedule.publish_if_done();
+    __syncwarp();
+  }
+
+ private:
+  static KILN_DEVICE void gather(const Params& params, int stage, const int* own, int first_key) {
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const RowLane at = place_in_pass(pass);
-        copy_key(params, tile_address(stage), at, own[pass], first_key);
-        if (kSparse && at.lane == 0) {
-          shared().listed[stage][at.row] = in_cache(params, own[pass], first_key);
-        }
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const RowLane at = place_in_pass(pass);
+      copy_key(params, tile_address(stage), at, own[pass], first_key);
+      if (kSparse && at.lane == 0) {
+        shared().listed[stage][at.row] = in_cache(params, own[pass], first_key);
       }
     }
-    commit_copies();
+    if constexpr (kUsesTma) landed(stage).arrive_after_copies();
+  }
+
+  // The warps whose rows lie in a box deal out its panels.
+  static KILN_DEVICE void load_boxes(const Params& params, int stage, const int* pages,
+                                     int first_key) {
+    if constexpr (kUsesTma) {
+      constexpr int kBoxWarps = kUsesTma ? kBoxKeys * kRowLanes / 32 : 1;
+      static_assert(kBoxKeys <= kPassKeys);
+      landed(stage).arrive_expecting(kTileBytes / kThreads);
+      const int warp = threadIdx.x / 32;
+      const int panel = warp % kBoxWarps + lane_index() * kBoxWarps;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = pass * kPassKeys + warp / kBoxWarps * kBoxKeys;
+        if (panel > kRopePanel) continue;
+        tma_load(tile_address(stage) + panel * kPanelBytes + row * 128,
+                 panel < kRopePanel ? params.latent_map : params.rope_map, landed(stage),
+                 params.evict_first ? kEvictFirst : kEvictNormal, panel % kRopePanel * 64,
+                 u32(first_key + row) % kPageKeys, pages[pass]);
+      }
+      __syncwarp();
+    }
   }
 };
 
@@ -100,6 +140,7 @@ struct Attention {
   StoredAngle angle;
 
   KILN_DEVICE void begin(AngleReader& angle_reader, float scale) {
+    if constexpr (kRotates) angle = angle_reader.read(params, segment.request, lane_index());
     const int first_pair = warp % kSlices * 8 + lane_index() % 4;
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
@@ -121,7 +162,6 @@ struct Attention {
         }
       }
     }
-    if constexpr (kRotates) angle = angle_reader.read(params, segment.request, lane_index());
   }
 
   // Waits for what begin() loads.
@@ -287,29 +327,42 @@ struct Attention {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     mla_portable(const __grid_constant__ Params params) {
-  join_kernel_chain();
+  if constexpr (kUsesTma) {
+    if (threadIdx.x < kStages) landed(threadIdx.x).init(kThreads);
+    prefetch_cache_maps(params);
+    publish_barriers();
+  }
+  wait_for_previous_kernel();
   const float scale = params.scale_log2 * cache_scale(params);
+  take_head_start(params);
   start_schedule(params, shared().schedule, shared().scratch);
   Schedule schedule = shared().schedule;
 
   Loader loader{schedule};
   loader.look_up(params);
+  AngleReader angle_reader;
+  if (kRotates && loader.rest.steps > 0)
+    angle_reader.look_up(params, loader.rest.request, lane_index());
+  loader.publish_if_done();
+  // Loads of queries would return only after earlier copies, but TMA's do not hold them up.
+  constexpr int kLoadsBeforeQueries = kUsesTma ? 1 : 0;
+  if constexpr (kUsesTma) loader.load_step(params, 0);
 
   const int warp = warp_index();
-  AngleReader angle_reader;
   int stage = 0;
-  for (int unloaded = kStages - 1;; unloaded = 0) {
-    const Segment segment = schedule.next(params, threadIdx.x == 0);
-    if (segment.steps == 0) return;
+  u32 parity = 0;
+  for (int loaded = kLoadsBeforeQueries;; loaded = kStages - 1) {
+    const Segment segment = schedule.next(params, false);
+    if (segment.steps == 0) break;
     Attention attention{params, segment, warp};
     attention.begin(angle_reader, scale);
-    // The first queries go out ahead of the first keys.
 #pragma unroll 1
-    for (int each = 0; each < unloaded; ++each) loader.load_step(params, each);
+    for (int each = loaded; each < kStages - 1; ++each) loader.load_step(params, each);
+    loader.publish_if_done();
     attention.prepare_queries();
 #pragma unroll 1
     for (int step = 0; step < segment.steps; ++step) {
-      wait_for_copies<kStages - 2>();
+      if constexpr (!kUsesTma) wait_for_copies<kStages - 2>();
       if constexpr (kFp8) {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
@@ -318,6 +371,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       }
       __syncthreads();
       loader.load_step(params, stage == 0 ? kStages - 1 : stage - 1);
+      if constexpr (kUsesTma) landed(stage).wait(parity);
       attention.score(stage);
       __syncthreads();
       if (kQNorm && step == 0) attention.fold_norm_into_scales();
@@ -325,7 +379,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       __syncthreads();
       attention.accumulate(stage);
       stage = stage + 1 == kStages ? 0 : stage + 1;
+      if (stage == 0) parity ^= 1;
     }
     attention.finish();
   }
+  loader.publish_if_done();
 }

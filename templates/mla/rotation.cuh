@@ -46,12 +46,17 @@ struct AngleReader {
   int first_token = -32;
   int position = 0;
 
+  // Ahead of read(), it saves that a wait.
+  KILN_DEVICE void look_up(const Params& params, int token, int lane) {
+    if (token - first_token < 32) return;
+    first_token = token;
+    position =
+        position_of(params.positions, params.cos_sin, min(token + lane, params.batch.tokens - 1));
+  }
+
   KILN_DEVICE StoredAngle read(const Params& params, int token, int lane) {
     const kiln::RopeTable& table = params.cos_sin;
-    if (token - first_token >= 32) {
-      first_token = token;
-      position = position_of(params.positions, table, min(token + lane, params.batch.tokens - 1));
-    }
+    look_up(params, token, lane);
     const i64 own = entry(table, token, lane);
     const i64 next = entry(table, token + 1, 2 * lane);
     if (table.is_float32) {

@@ -24,8 +24,8 @@ KILN_DEVICE char* query_row(const RowTensor& tensor, u32 row) {
   return row_at(tensor, row / kHeads, row % kHeads);
 }
 
-KILN_DEVICE float* partial_row(const Params& params, int row) {
-  return params.partials + i64{row} * kPartialRowFloats;
+KILN_DEVICE char* partial_row(const Params& params, int row) {
+  return params.partials + i64{row} * (kInvariant ? kSumsRowBytes : kMeansRowBytes);
 }
 
 // The one scale of an FP8 cache, which the kernels apply to scores and outputs; otherwise 1.

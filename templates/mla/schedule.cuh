@@ -9,7 +9,6 @@
 #pragma once
 
 #include "common/memory.cuh"
-#include "common/table_prefetch.cuh"
 #include "common/threads.cuh"
 #include "mla/rotation.cuh"
 #include "mla/softmax.cuh"
@@ -17,7 +16,6 @@
 constexpr bool kSparse = kTopK > 0;
 // A token's extra keys come first, padded so that no step has keys of both caches.
 constexpr int kExtraKeys = ceil_div(kExtraTopK, kKeys) * kKeys;
-constexpr bool kInvariant = kPieceKeys > 0;
 constexpr u32 kPieceSteps = kInvariant ? kPieceKeys / kKeys : 1;
 static_assert(kPieceKeys % kKeys == 0 && kPoolRows >= kRows);
 
@@ -25,6 +23,11 @@ static_assert(kPieceKeys % kKeys == 0 && kPoolRows >= kRows);
 constexpr int kUnitCostSteps = 2;
 
 constexpr int kToOutput = -1;
+
+// Whole teams in up to 2^27 blocks. A division's 30 dependent instructions would delay the loads.
+KILN_DEVICE int teams_in(const Grid& grid, u32 blocks) {
+  return u64{blocks} * grid.team_reciprocal >> 31;
+}
 
 // Each block has kRows partial rows for the unit that it leads. The pool follows those.
 KILN_DEVICE int leading_partial(int block) { return block * kRows; }
@@ -63,8 +66,8 @@ struct Request {
       request.q_end = clamp(batch.q_starts[index + 1], request.q_begin, batch.tokens);
       request.kv_len = clamp(batch.kv_lens[index], 0, batch.kv_capacity);
     }
-    request.units =
-        ceil_div<u32>((request.q_end - request.q_begin) * kHeads, params.grid.team_blocks * kRows);
+    const u32 blocks = ceil_div<u32>((request.q_end - request.q_begin) * kHeads, kRows);
+    request.units = teams_in(params.grid, blocks + params.grid.team_blocks - 1);
     return request;
   }
 
@@ -84,6 +87,7 @@ struct Schedule {
   Request request;
   int unit;
   int pieces_done;
+  bool published;  // the records are final, and the merge kernel may read them
 
   // One thread of the block passes `record`, and so tells the merge kernel of the cuts.
   KILN_DEVICE Segment next(const Params& params, bool record) {
@@ -98,12 +102,21 @@ struct Schedule {
     return {};
   }
 
+  // For the thread that records. The merge kernel may start once the block has no more to record,
+  // and reads the records ahead of its wait.
+  KILN_DEVICE void publish_if_done() {
+    if (__CUDA_ARCH__ < 900 || published || unit_begin < length) return;
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+    let_next_kernel_start();
+    published = true;
+  }
+
  private:
   // The unit's next piece; of no steps if none of them is this team's.
   KILN_DEVICE Segment take_piece(const Params& params, bool record) {
     const Grid& grid = params.grid;
-    const int team = blockIdx.x / grid.team_blocks;
-    const int member = blockIdx.x % grid.team_blocks;
+    const int team = teams_in(grid, blockIdx.x);
+    const int member = blockIdx.x - team * grid.team_blocks;
 
     // Short and long units of a causal prompt alternate, which evens out the idle room.
     const int place = unit % 2 == 0 ? unit / 2 : request.units - 1 - unit / 2;
@@ -119,7 +132,7 @@ struct Schedule {
 
     const int rank = unit_begin < 0 ? ceil_div<u32>(-unit_begin, share) : 0;
     const int leader_steps = whole_units ? steps : min(steps, (1 - rank) * share - unit_begin);
-    const int followers = ceil_div<u32>(steps - leader_steps, share);
+    const int followers = steps > leader_steps ? ceil_div<u32>(steps - leader_steps, share) : 0;
     const int pooled_stride = min(unit_rows, kRows);
 
     int pieces = followers + 1;
@@ -172,33 +185,31 @@ struct Schedule {
   }
 };
 
-struct ScheduleScratch {
-  u64 warp_steps[kThreads / 32];
-  u32 warp_units[kThreads / 32];
-  u32 warp_longest[kThreads / 32];
+struct WarpWork {
+  u64 steps;
+  u32 units;
+  u32 longest;  // of the units' costs
 };
 
-KILN_DEVICE void prefetch_tables(const Params& params) {
-  const Batch& batch = params.batch;
-  prefetch_table(batch.table, batch.requests, batch.table_row_words,
-                 kSparse ? kTopK : batch.kv_capacity / kPageKeys, batch.table_entry_words);
-  prefetch_table(params.extra.indices, batch.tokens, params.extra.row_words, kExtraTopK, 1);
-  if constexpr (kRotates) {
-    const int words = params.positions.is_int64 ? 2 : 1;
-    prefetch_table(static_cast<const int*>(params.positions.data), batch.tokens,
-                   params.positions.stride * words, 1, words);
-  }
-  prefetch_sinks(params);
+struct ScheduleScratch {
+  WarpWork warps[kThreads / 32];
+};
+
+// In two instructions, where shuffles would take ten in a chain. The sum must be under 2^58.
+KILN_DEVICE u64 sum_of_lanes(u64 value) {
+  constexpr int kLowBits = 26;
+  const u32 low = __reduce_add_sync(kAllLanes, u32(value) % (1 << kLowBits));
+  return low + (u64{__reduce_add_sync(kAllLanes, u32(value >> kLowBits))} << kLowBits);
 }
 
 // For the whole block, whose thread 0 must be the one that records. Both arguments are in shared
 // memory.
 KILN_DEVICE void start_schedule(const Params& params, Schedule& schedule,
                                 ScheduleScratch& scratch) {
-  prefetch_tables(params);
   if (threadIdx.x == 0) {
-    params.records[2 * blockIdx.x].parts = params.records[2 * blockIdx.x + 1].parts = 0;
+    params.records[2 * blockIdx.x] = params.records[2 * blockIdx.x + 1] = {};
     schedule.unit_begin = schedule.length = 0;
+    schedule.published = false;
   }
 
   const int per_thread = ceil_div<u32>(params.batch.requests, kThreads);
@@ -214,10 +225,21 @@ KILN_DEVICE void start_schedule(const Params& params, Schedule& schedule,
     own_units += request.units;
     if (request.units > 0) longest = max(longest, request.unit_cost());
   }
-  scratch.warp_longest[threadIdx.x / 32] = __reduce_max_sync(kAllLanes, longest);
-  const PrefixSum<u64> steps = block_prefix_sum(own_steps, scratch.warp_steps);
-  const PrefixSum<u32> units = block_prefix_sum(own_units, scratch.warp_units);
-  longest = __reduce_max_sync(kAllLanes, scratch.warp_longest[lane_index() % (kThreads / 32)]);
+  const int warp = threadIdx.x / 32;
+  const int lane = lane_index();
+  const u64 steps_so_far = warp_inclusive_sum(own_steps);
+  const u32 units_so_far = warp_inclusive_sum(own_units);
+  longest = __reduce_max_sync(kAllLanes, longest);
+  if (lane == 31) scratch.warps[warp] = {steps_so_far, units_so_far, longest};
+  __syncthreads();
+  const WarpWork other = lane < kThreads / 32 ? scratch.warps[lane] : WarpWork{};
+  const PrefixSum<u64> steps = {
+      sum_of_lanes(lane < warp ? other.steps : 0) + steps_so_far - own_steps,
+      sum_of_lanes(other.steps)};
+  const PrefixSum<u32> units = {
+      __reduce_add_sync(kAllLanes, lane < warp ? other.units : 0) + units_so_far - own_units,
+      __reduce_add_sync(kAllLanes, other.units)};
+  longest = __reduce_max_sync(kAllLanes, other.longest);
 
   // Units of similar length stay whole if that loses less than cutting and merging would cost.
   const u32 teams = params.grid.teams;
@@ -225,7 +247,7 @@ KILN_DEVICE void start_schedule(const Params& params, Schedule& schedule,
   const u32 unit_share = ceil_div(units.total, teams);
   const bool whole = u64{unit_share} * longest <= step_share + params.grid.cut_steps;
   const u32 share = whole ? unit_share : step_share;
-  const u64 begin = u64{blockIdx.x / params.grid.team_blocks} * share;
+  const u64 begin = u64(teams_in(params.grid, blockIdx.x)) * share;
   const u64 total = whole ? units.total : steps.total;
 
   u64 offset = begin - (whole ? units.before : steps.before);
@@ -235,14 +257,15 @@ KILN_DEVICE void start_schedule(const Params& params, Schedule& schedule,
       offset -= request.units * cost();
       request = Request::load(params, request.index + 1);
     }
-    const u32 unit = offset / cost();
+    const u32 unit = offset < cost() ? 0 : offset / cost();
     schedule = {.whole_units = whole,
                 .share = int(share),
                 .length = int(min(u64{share}, total - begin)),
                 .unit_begin = -int(offset - unit * cost()),
                 .request = request,
                 .unit = int(unit),
-                .pieces_done = 0};
+                .pieces_done = 0,
+                .published = false};
   }
   __syncthreads();
 }

@@ -9,7 +9,7 @@
 
 // A factor for a row's earlier sums. Maxima are whole numbers, so it is a power of two, or 0.
 struct Rescale {
-  unsigned char biased_exponent;
+  unsigned char biased_exponent = 127;
 
   KILN_DEVICE float factor() const { return __uint_as_float(u32{biased_exponent} << 23); }
 };
@@ -34,6 +34,11 @@ struct alignas(8) RowSoftmax {
     return probability;
   }
 };
+
+KILN_DEVICE RowSoftmax& softmax_of_partial(char* row, int column) {
+  constexpr int kColumnBytes = kInvariant ? sizeof(float) : sizeof(Element);
+  return reinterpret_cast<RowSoftmax*>(row + kValueDim * kColumnBytes)[column / 64];
+}
 
 // Joins two results. One that saw no key leaves the other's bits as they are.
 struct Fold {

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <initializer_list>
@@ -36,8 +37,15 @@ void check_best_guesses(std::initializer_list<const char*> descriptors, const Ta
   for (const char* descriptor : descriptors) {
     INFO(descriptor);
     const auto operation = mla::make_operation(Json::parse(descriptor));
-    const Config best = operation->candidates(0, target).front();
-    for (const KernelSpec& spec : operation->kernels(best, target)) check_compiles(spec, target);
+    std::vector<KernelSpec> checked;
+    // Of few decodes and of many, which may take different kernels.
+    for (const std::size_t bucket : {0, 1}) {
+      const Config best = operation->candidates(bucket, target).front();
+      for (const KernelSpec& spec : operation->kernels(best, target)) {
+        if (std::ranges::count(checked, spec) == 0)
+          check_compiles(checked.emplace_back(spec), target);
+      }
+    }
   }
 }
 
@@ -49,11 +57,12 @@ TEST_CASE("portable MLA compiles without spills on every other architecture", "[
       arch_target(GENERATE("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")));
 }
 
-TEST_CASE("Hopper MLA stays pipelined and in registers with every loader", "[mla]") {
-  check_best_guesses({kDense, kEnds, kInvariantFp8Ends, kSparseGroups, kInvariantFp8,
-                      R"({"op": "mla", "q_heads": 128, "top_k": 2048})",
-                      R"({"op": "mla", "q_heads": 40, "page_size": 480, "batch_invariant": true})"},
-                     arch_target("sm_90a"));
+TEST_CASE("MLA on Hopper stays pipelined and in registers with every loader", "[mla]") {
+  check_best_guesses(
+      {kDense, R"({"op": "mla", "q_heads": 16})", kEnds, kInvariantFp8Ends, kSparseGroups,
+       kInvariantFp8, R"({"op": "mla", "q_heads": 128, "top_k": 2048})",
+       R"({"op": "mla", "q_heads": 40, "page_size": 480, "batch_invariant": true})"},
+      arch_target("sm_90a"));
 }
 
 TEST_CASE("the MLA reference compiles", "[mla]") {

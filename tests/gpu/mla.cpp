@@ -206,7 +206,10 @@ TEST_CASE_METHOD(MlaFixture, "an invariant MLA token has the same bits in any ba
   compile({subject});
   const std::vector<std::array<int, 2>> requests = {{1, 40000}, {90, 2100}, {1, 3},   {3, 4097},
                                                     {1, 9000},  {6, 4},     {40, 540}};
-  Json workload = {{"batch", Json::array()}, {"options", {{"lse", true}}}};
+  // Growing logits make one row's new maximum rerun the softmax of the rows beside it.
+  const char* logits = GENERATE("normal", "growing");
+  INFO(logits);
+  Json workload = {{"batch", Json::array()}, {"options", {{"lse", true}, {"logits", logits}}}};
   for (const auto& [q, kv] : requests) workload["batch"].push_back({{"q", q}, {"kv", kv}});
   const Job shared = job(*subject.operation, workload);
   const LoadedOperation best_guess = load(subject, subject.configs.front());

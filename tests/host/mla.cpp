@@ -10,6 +10,7 @@
 #include "driver/context.h"
 #include "ops/families.h"
 #include "ops/mla/arguments.h"
+#include "ops/mla/tiles.h"
 #include "reference/mla_batch.h"
 #include "reference/mla_uncast.cuh"
 #include "tests/host/fake_tensors.h"
@@ -209,6 +210,32 @@ TEST_CASE("every MLA candidate is legal, whatever the count of SMs", "[mla]") {
     CHECK(configs == operation->candidates(bucket, smaller));
     for (const Config& config : configs) CHECK(operation->kernels(config, target).size() == 2);
   }
+}
+
+TEST_CASE("a few sparse tokens take MLA's small blocks, where those are quicker", "[mla]") {
+  const auto uses_wgmma = [](const char* fields, int tokens) {
+    const auto operation = mla::make_operation(descriptor_with(fields));
+    const std::size_t bucket =
+        operation->bucket_for({.max_tokens = tokens, .max_requests = tokens});
+    return operation->candidates(bucket, arch_target("sm_90a")).front().at("wgmma") == 1;
+  };
+  CHECK_FALSE(uses_wgmma(R"({"q_heads": 128, "top_k": 2048})", 1));
+  CHECK(uses_wgmma(R"({"q_heads": 128, "top_k": 2048})", 2));
+  CHECK_FALSE(uses_wgmma(R"({"q_heads": 64, "top_k": 512})", 8));
+  CHECK(uses_wgmma(R"({"q_heads": 128, "top_k": 65536})", 1));
+  CHECK(uses_wgmma(R"({"q_heads": 128, "top_k": 2048, "kv_dtype": "fp8_e4m3"})", 1));
+  CHECK(uses_wgmma(R"({"q_heads": 128, "top_k": 2048, "batch_invariant": true})", 1));
+}
+
+TEST_CASE("the portable MLA kernel loads by TMA only on Hopper, in boxes within a page", "[mla]") {
+  const auto box_keys = [](const char* fields, const char* arch) {
+    return mla::box_keys(parse(fields), {}, arch_target(arch));
+  };
+  CHECK(box_keys("{}", "sm_90a") == 32);
+  CHECK(box_keys(R"({"page_size": 24})", "sm_90a") == 8);
+  CHECK(box_keys(R"({"page_size": 7})", "sm_90a") == 0);
+  CHECK(box_keys(R"({"kv_dtype": "fp8_e4m3"})", "sm_90a") == 0);
+  CHECK(box_keys("{}", "sm_80") == 0);
 }
 
 TEST_CASE("batch invariance refuses MLA configs that would round differently", "[mla]") {

@@ -24,9 +24,10 @@ constexpr std::array<Regime, 4> kDenseRegimes = {{
     {"prefill", 2, 256, 3000},
 }};
 
-enum SparseRegime : std::uint8_t { kSparseDecodes, kSparsePrompts };
+enum SparseRegime : std::uint8_t { kFewSparseDecodes, kSparseDecodes, kSparsePrompts };
 constexpr int kMostSparseDecodes = 256;
-constexpr std::array<Regime, 2> kSparseRegimes = {{
+constexpr std::array<Regime, 3> kSparseRegimes = {{
+    {"decode_few", 1, 1, 6000},
     {"decode", 48, 1, 6000},
     {"prefill", 1, 512, 16000},
 }};
@@ -34,6 +35,17 @@ constexpr std::array<Regime, 2> kSparseRegimes = {{
 std::span<const Regime> regimes(const Descriptor& descriptor) {
   if (descriptor.sparse()) return kSparseRegimes;
   return kDenseRegimes;
+}
+
+// Up to this many tokens leave each of an H100's SMs at most 160 keys for 16 rows. Blocks of 64
+// rows would then leave SMs idle, and spend more time on queries and partial results than on keys.
+int few_sparse_tokens(const Descriptor& descriptor) {
+  constexpr int kTileKeys = 132 * 160;
+  constexpr int kMostTokens = 32;
+  // Each block would widen the same FP8 keys, and up to 16 heads take such blocks in any batch.
+  if (descriptor.kv_format != Format::kElement || descriptor.q_heads <= 16) return 0;
+  const int keys = descriptor.top_k + descriptor.extra_top_k;
+  return std::min(kTileKeys / (ceil_div(descriptor.q_heads, 16) * keys), kMostTokens);
 }
 
 Tiles with(Tiles tiles, int Tiles::* field, int value) {
@@ -58,7 +70,7 @@ std::vector<Tiles> portable_options(const Descriptor& descriptor, int rows, cons
 }
 
 std::vector<Tiles> hopper_options(const Descriptor& descriptor, int rows, Tiles best) {
-  const bool tma = box_keys(descriptor) > 0;
+  const bool tma = suits_tma(descriptor);
   best.wgmma = 1;
   best.team_blocks = 6;  // more would leave SMs over
   best.multicast = tma && ceil_div(rows, kHopperTile) % 2 == 0 ? 1 : 0;
@@ -83,6 +95,7 @@ std::vector<Bucket> buckets(const Descriptor& descriptor) {
 
 std::size_t bucket_for(const Descriptor& descriptor, const Limits& batch) {
   if (descriptor.sparse()) {
+    if (batch.max_tokens <= std::max(few_sparse_tokens(descriptor), 1)) return kFewSparseDecodes;
     return batch.max_tokens <= kMostSparseDecodes ? kSparseDecodes : kSparsePrompts;
   }
   if (batch.max_tokens <= batch.max_requests) {
@@ -100,14 +113,19 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, std::size_t bucket,
 
   const std::vector<Tiles> portables = portable_options(descriptor, prompts ? 32 : rows, target);
   std::vector<Tiles> ranked = hopper_options(descriptor, rows, portables.front());
-  // At 16 rows the portable kernel keeps up with memory and drains sooner, but TMA streams faster.
-  const bool streams_by_tma = box_keys(descriptor) > 0 && bucket != kFewDecodes;
-  const bool portable_first = rows <= 16 && !prompts && !streams_by_tma;
+  // At 16 rows the portable kernel keeps up with memory and drains sooner. A speculative step may
+  // have more rows than the bucket's typical one.
+  const bool speculates_by_tma = suits_tma(descriptor) && bucket == kSpeculative;
+  const bool portable_first = rows <= 16 && !prompts && !speculates_by_tma;
   if (target.arch != "sm_90a" || (rows <= 32 && !prompts)) {
     ranked.insert(portable_first ? ranked.begin() : ranked.end(), portables.begin(),
                   portables.end());
   } else {
     ranked.push_back(portables.front());  // in case no Hopper kernel compiles well
+  }
+  if (descriptor.sparse() && bucket == kFewSparseDecodes) {
+    ranked.insert(few_sparse_tokens(descriptor) > 0 ? ranked.begin() : ranked.end(),
+                  portable(descriptor, 16, 32, target));
   }
 
   std::vector<Tiles> legal;

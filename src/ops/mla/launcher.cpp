@@ -17,15 +17,16 @@ namespace {
 
 struct Workspace {
   MergeRecord* records;
-  float* partials;
+  char* partials;
   std::size_t bytes;
 };
 
 Workspace carve(CUdeviceptr base, const Descriptor& descriptor, std::int64_t sm_count) {
   const int block_rows = kHopperTile + pool_rows(descriptor, kHopperTile);
+  const int row_bytes = descriptor.batch_invariant ? kSumsRowBytes : kMeansRowBytes;
   WorkspaceCarver carver(base);
   return {carver.take<MergeRecord>(2 * sm_count),
-          carver.take<float>(sm_count * block_rows * kPartialRowFloats), carver.bytes()};
+          carver.take<char>(sm_count * block_rows * row_bytes), carver.bytes()};
 }
 
 RowTensor row_tensor(const DLTensor* tensor, bool has_inner_axis = true) {
@@ -52,11 +53,12 @@ int capped(std::int64_t count) {
 class MlaLauncher final : public Launcher {
  public:
   MlaLauncher(const Descriptor& descriptor, const Tiles& tiles, std::span<const Kernel> kernels,
-              int sm_count)
+              const Target& target)
       : descriptor_(descriptor),
         tiles_(tiles),
         kernels_(kernels.begin(), kernels.end()),
-        sm_count_(sm_count) {}
+        sm_count_(target.sm_count),
+        box_keys_(box_keys(descriptor, tiles, target)) {}
 
   void launch(const void* untyped, CUdeviceptr base, const Stream& stream) const override {
     const auto& args = *static_cast<const kiln_mla_args*>(untyped);
@@ -66,7 +68,7 @@ class MlaLauncher final : public Launcher {
     const Workspace workspace = carve(base, descriptor_, sm_count_);
     const int rows = likely_rows(batch);
     const Grid grid = grid_for(rows);
-    const bool tma = tiles_.wgmma != 0 && box_keys(descriptor_) > 0 && batch.kv_capacity > 0;
+    const bool tma = box_keys_ > 0 && batch.kv_capacity > 0;
     const bool read_once = std::int64_t{batch.tokens} * descriptor_.q_heads <=
                            std::int64_t{batch.requests} * grid.team_blocks * tiles_.rows();
     Params params{.latent_map = tma ? cache_map(*args.kv_latent) : TensorMap{},
@@ -163,15 +165,17 @@ class MlaLauncher final : public Launcher {
     int team_clusters = std::min(tiles_.team_blocks, sm_count_) / cluster;
     while (clusters % team_clusters != 0) --team_clusters;
     const int team_blocks = team_clusters * cluster;
-    // A cut writes and reads two blocks' rows as floats: for each 12 rows, about a step's time.
+    // A cut loads a block's queries again and merges its rows: for each 12 rows, about a step's
+    // time.
     return {.teams = sm_count_ / team_blocks,
             .team_blocks = team_blocks,
+            .team_reciprocal = ceil_div(1U << 31, static_cast<unsigned>(team_blocks)),
             .cut_steps = 1 + std::min(rows, tiles_.rows()) / 12};
   }
 
   [[nodiscard]] TensorMap cache_map(const DLTensor& tensor) const {
     return encode_tensor_map(address_of(tensor), tensor.shape[2],
-                             {{tensor.shape[1], stride_of(tensor, 1), box_keys(descriptor_)},
+                             {{tensor.shape[1], stride_of(tensor, 1), box_keys_},
                               {tensor.shape[0], stride_of(tensor, 0), 1}});
   }
 
@@ -179,6 +183,7 @@ class MlaLauncher final : public Launcher {
   Tiles tiles_;
   std::vector<Kernel> kernels_;
   int sm_count_;
+  int box_keys_;
 };
 
 }  // namespace
@@ -189,7 +194,7 @@ std::size_t workspace_bytes(const Descriptor& descriptor, const Target& target) 
 
 std::unique_ptr<Launcher> make_launcher(const Descriptor& descriptor, const Tiles& tiles,
                                         std::span<const Kernel> kernels, const Target& target) {
-  return std::make_unique<MlaLauncher>(descriptor, tiles, kernels, target.sm_count);
+  return std::make_unique<MlaLauncher>(descriptor, tiles, kernels, target);
 }
 
 }  // namespace kiln::mla

@@ -13,7 +13,7 @@ class Mla final : public Operation {
 
   [[nodiscard]] const Json& descriptor() const override { return canonical_; }
 
-  [[nodiscard]] int template_version() const override { return 1; }
+  [[nodiscard]] int template_version() const override { return 2; }
 
   [[nodiscard]] std::vector<Bucket> buckets() const override { return mla::buckets(descriptor_); }
 
@@ -28,7 +28,7 @@ class Mla final : public Operation {
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
-    return kernel_specs(descriptor_, legal_tiles(descriptor_, config, target));
+    return kernel_specs(descriptor_, legal_tiles(descriptor_, config, target), target);
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,

@@ -55,13 +55,14 @@ std::vector<Constant> row_constants(const Descriptor& descriptor,
   std::vector<Constant> constants = {{"kHeads", descriptor.q_heads},
                                      {"kLatentDim", descriptor.latent_dim},
                                      {"kSinks", descriptor.sinks},
-                                     {"kFp8Out", descriptor.fp8_out()}};
+                                     {"kFp8Out", descriptor.fp8_out()},
+                                     {"kInvariant", descriptor.batch_invariant}};
   constants.insert(constants.end(), more);
   return constants;
 }
 
 std::vector<Constant> attend_constants(const Descriptor& descriptor, const Tiles& tiles,
-                                       std::initializer_list<Constant> more) {
+                                       const Target& target, std::initializer_list<Constant> more) {
   std::vector<Constant> constants =
       row_constants(descriptor, {{"kPageKeys", std::max(descriptor.page_size, 1)},
                                  {"kCausal", descriptor.causal},
@@ -76,22 +77,22 @@ std::vector<Constant> attend_constants(const Descriptor& descriptor, const Tiles
                                  {"kGroupScales", descriptor.group_scales},
                                  {"kPieceKeys", piece_keys(descriptor, tiles)},
                                  {"kPoolRows", pool_rows(descriptor, tiles.rows())},
+                                 {"kBoxKeys", box_keys(descriptor, tiles, target)},
                                  {"kRows", tiles.rows()}});
   constants.insert(constants.end(), more);
   return constants;
 }
 
-KernelSpec hopper_spec(const Descriptor& descriptor, const Tiles& tiles) {
+KernelSpec hopper_spec(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
   const std::string name = tiles.paired() ? "hopper_multicast" : "hopper";
   return {.entry = "mla_" + name,
           .template_path = "mla/" + name + ".cu",
           .element = descriptor.dtype,
           .threads = 3 * kWarpgroupThreads,
           .shared_bytes = shared_bytes(descriptor, tiles),
-          .constants = attend_constants(descriptor, tiles,
+          .constants = attend_constants(descriptor, tiles, target,
                                         {{"kKeys", kHopperTile},
                                          {"kStages", kHopperStages},
-                                         {"kBoxKeys", box_keys(descriptor)},
                                          {"kMulticast", tiles.paired()},
                                          {"kHandOverStep", tiles.hand_over_step}}),
           .wgmma_shapes = {{.n = kHopperTile},
@@ -99,29 +100,33 @@ KernelSpec hopper_spec(const Descriptor& descriptor, const Tiles& tiles) {
                            {.n = kValueDim / 2, .b_transposed = true}}};
 }
 
-KernelSpec portable_spec(const Descriptor& descriptor, const Tiles& tiles) {
-  return {
-      .entry = "mla_portable",
-      .template_path = "mla/portable.cu",
-      .element = descriptor.dtype,
-      .threads = 256,
-      .shared_bytes = shared_bytes(descriptor, tiles),
-      .constants = attend_constants(
-          descriptor, tiles, {{"kKeys", tiles.portable_keys}, {"kStages", tiles.portable_stages}})};
+KernelSpec portable_spec(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
+  return {.entry = "mla_portable",
+          .template_path = "mla/portable.cu",
+          .element = descriptor.dtype,
+          .threads = 256,
+          .shared_bytes = shared_bytes(descriptor, tiles),
+          .constants = attend_constants(
+              descriptor, tiles, target,
+              {{"kKeys", tiles.portable_keys}, {"kStages", tiles.portable_stages}})};
 }
 
 KernelSpec merge_spec(const Descriptor& descriptor) {
+  constexpr int kThreads = 256;
+  constexpr int kHandedFloats = 10;  // by a thread: eight sums, a maximum and a denominator
   return {.entry = "mla_merge",
           .template_path = "mla/merge.cu",
           .element = descriptor.dtype,
-          .threads = 256,
-          .constants = row_constants(descriptor, {{"kInOrder", descriptor.batch_invariant}})};
+          .threads = kThreads,
+          .shared_bytes =
+              descriptor.batch_invariant ? 0 : kThreads * kHandedFloats * int{sizeof(float)},
+          .constants = row_constants(descriptor, {})};
 }
 
 std::string_view hopper_objection(const Descriptor& descriptor, const Tiles& tiles,
                                   const Target& target) {
   if (target.arch != "sm_90a") return "wgmma needs an sm_90a GPU";
-  if (tiles.paired() && box_keys(descriptor) == 0) {
+  if (tiles.paired() && !suits_tma(descriptor)) {
     return "multicast needs a dense 16-bit cache whose page_size is a multiple of 8";
   }
   if (tiles.paired() && tiles.team_blocks < 2) return "multicast needs team_blocks of 2 or more";
@@ -143,12 +148,16 @@ std::string_view portable_objection(const Descriptor& descriptor, const Tiles& t
 
 }  // namespace
 
-int box_keys(const Descriptor& descriptor) {
+bool suits_tma(const Descriptor& descriptor) {
   constexpr int kSwizzleRows = 8;
-  const bool copies_verbatim = !descriptor.sparse() && descriptor.kv_format == Format::kElement;
-  return copies_verbatim && descriptor.page_size % kSwizzleRows == 0
-             ? std::gcd(descriptor.page_size, kHopperTile)
-             : 0;
+  return !descriptor.sparse() && descriptor.kv_format == Format::kElement &&
+         descriptor.page_size % kSwizzleRows == 0;
+}
+
+int box_keys(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
+  constexpr int kPortablePassKeys = 32;
+  if (!suits_tma(descriptor) || target.arch != "sm_90a") return 0;
+  return std::gcd(descriptor.page_size, tiles.wgmma != 0 ? kHopperTile : kPortablePassKeys);
 }
 
 int pool_rows(const Descriptor& descriptor, int block_rows) {
@@ -179,8 +188,10 @@ Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Targ
   return tiles;
 }
 
-std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles) {
-  return {tiles.wgmma != 0 ? hopper_spec(descriptor, tiles) : portable_spec(descriptor, tiles),
+std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles,
+                                     const Target& target) {
+  return {tiles.wgmma != 0 ? hopper_spec(descriptor, tiles, target)
+                           : portable_spec(descriptor, tiles, target),
           merge_spec(descriptor)};
 }
 

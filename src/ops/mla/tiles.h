@@ -36,8 +36,11 @@ struct Tiles {
 // The order of kernel_specs().
 enum KernelIndex : std::uint8_t { kAttend, kMerge };
 
-// Keys in one of the Hopper kernel's TMA boxes, which cannot cross a page; 0 if it only gathers.
-int box_keys(const Descriptor& descriptor);
+// Whether TMA can load the cache: it copies pages' rows as they are, eight or more at a time.
+bool suits_tma(const Descriptor& descriptor);
+
+// Keys in one TMA box, which cannot cross a page; 0 if the kernel only gathers.
+int box_keys(const Descriptor& descriptor, const Tiles& tiles, const Target& target);
 
 // Partial rows that each block adds to the pool for pieces of units that other blocks lead.
 int pool_rows(const Descriptor& descriptor, int block_rows);
@@ -48,6 +51,7 @@ std::string_view objection(const Descriptor& descriptor, const Tiles& tiles, con
 Config to_config(const Tiles& tiles);
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target);
 
-std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles);
+std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles,
+                                     const Target& target);
 
 }  // namespace kiln::mla
