@@ -6,17 +6,17 @@
 // warp streams its items through a ring of its own, so the loop has no barrier.
 //
 // Down starts while gate/up still runs, and fills its rings before it waits.
-#include "gemm/portable_slab.cuh"
 #include "moe/route.cuh"
+#include "moe/token_input.cuh"
 #include "moe/token_params.h"
 
 constexpr u32 kWarps = kThreads / 32;
 static_assert(kMostSlabs * kSlabRows <= kThreads);
 
-// Shared memory: the rings, the input rows padded with zeros, each warp's sums, and the slots.
-constexpr int kInputPitch = kSteps * kStepDepth * 2;
+// Shared memory: the rings, the input rows, each warp's sums, and the slots.
+using Input = InputRows<kIsDown ? kSlots : 1>;
 constexpr int kInputOffset = kWarps * kStages * kSlabStepBytes;
-constexpr int kSumsOffset = kInputOffset + (kIsDown ? kSlots : 1) * kInputPitch;
+constexpr int kSumsOffset = kInputOffset + Input::kBytes;
 constexpr int kWarpSums = kMostSlabs * kSlabRows;
 
 struct Tables {
@@ -26,21 +26,12 @@ struct Tables {
 };
 static_assert(kSumsOffset + sizeof(Tables) <= kSharedBytes);
 
+KILN_DEVICE Input input_rows() { return {shared_address(dynamic_shared) + kInputOffset}; }
+
 KILN_DEVICE Tables& tables() { return *reinterpret_cast<Tables*>(dynamic_shared + kSumsOffset); }
 
 KILN_DEVICE u32 over_blocks(const TokenParams& params, u32 count) {
   return count * params.blocks_reciprocal >> kReciprocalBits;
-}
-
-KILN_DEVICE void copy_input(const Element* rows, int count) {
-  constexpr u32 kRowChunks = kInputPitch / 16;
-#pragma unroll 1
-  for (u32 chunk = threadIdx.x; chunk < count * kRowChunks; chunk += kThreads) {
-    const int column = chunk % kRowChunks * 8;
-    copy_chunk_async(shared_address(dynamic_shared) + kInputOffset + chunk * 16,
-                     rows + chunk / kRowChunks * kDepth + column, is_within_depth(column));
-  }
-  commit_copies();
 }
 
 KILN_DEVICE void list_slots(const RouteParams& params, int token) {
@@ -112,14 +103,11 @@ struct Share {
   // Every column of the product is the one token's.
   KILN_DEVICE void multiply(int index, u32 stage, float* warp_sums) const {
     const Item at = item(index);
-    const u32 input = shared_address(dynamic_shared) + kInputOffset +
-                      (kIsDown ? at.slot * kInputPitch : 0) + at.step * kStepDepth * 2;
+    const u32 first_unit = (kIsDown ? at.slot * Input::kRowUnits : 0) + at.step * kStepUnits;
     float sums[4] = {};
 #pragma unroll
     for (int unit = 0; unit < kStepUnits; ++unit) {
-      WeightFragments weights;
-      weights.load(stage, unit);
-      weights.accumulate(sums, TokenFragments(input, 0, unit));
+      input_rows().accumulate(sums, stage, unit, first_unit + unit);
     }
     const int row = lane_index() / 4 + lane_index() % 2 * 8;
     float sum = row < 8 ? sums[0] : sums[2];
@@ -173,8 +161,11 @@ extern "C" __global__ void __maxnreg__(kRegisters)
 
   // For down, the routing's inputs and the weights are older than the kernel ahead.
   if constexpr (!kIsDown) wait_for_previous_kernel();
-  if (warp == 0) list_slots(params.route, params.first_token + token);
-  if constexpr (!kIsDown) copy_input(input, 1);
+  if (warp == 0) {
+    list_slots(params.route, params.first_token + token);
+  } else if constexpr (!kIsDown) {
+    input_rows().stage<kThreads - 32>(input, 1, threadIdx.x - 32);
+  }
 #pragma unroll
   for (int first = 0; first < kWarpSums; first += 32) {
     if (first + lane_index() < kWarpSums) warp_sums[first + lane_index()] = 0.0f;
@@ -182,15 +173,12 @@ extern "C" __global__ void __maxnreg__(kRegisters)
   __syncthreads();
 
   const Share share(params, blockIdx.x - token * params.blocks_per_token);
-  if (share.slabs == 0) return wait_for_copies<0>();
+  if (share.slabs == 0) return;
   const u32 ring = shared_address(dynamic_shared) + warp * kStages * kSlabStepBytes;
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) {
     share.copy(warp + stage * kWarps, ring + stage * kSlabStepBytes);
   }
-  // Down starts so as to take over the memory bus as gate/up leaves it.
-  const int release_item = share.items - kLeadItems;
-  if (!kIsDown && release_item <= 0) let_next_kernel_start();
   if constexpr (kIsDown && kPrefetchRounds > 0) {
     const int end = min(share.items, int(kWarps) * (kStages + kPrefetchRounds));
 #pragma unroll 1
@@ -200,10 +188,12 @@ extern "C" __global__ void __maxnreg__(kRegisters)
 
   if constexpr (kIsDown) {
     join_kernel_chain();
-    copy_input(input, share.slots);
+    input_rows().stage<kThreads>(input, share.slots, threadIdx.x);
+    __syncthreads();
   }
-  wait_for_copies<kIsDown ? 0 : kStages>();
-  __syncthreads();
+  // Down starts so as to take over the memory bus as gate/up leaves it.
+  const int release_item = share.items - kLeadItems;
+  if (!kIsDown && release_item <= 0) let_next_kernel_start();
 
   int stage = 0;
 #pragma unroll 1

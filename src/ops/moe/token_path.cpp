@@ -74,9 +74,11 @@ int round_bytes(const Half& half, const StreamTiles& tiles) {
 // The template asserts that its layout fits.
 int shared_bytes(const Half& half, const StreamTiles& tiles) {
   constexpr int kSlotTableBytes = 272;
-  const int padded_depth =
-      slab::steps(half.shape, tiles.step_units) * tiles.step_units * slab::kUnitDepth;
-  return tiles.stages * round_bytes(half, tiles) + half.input_rows * padded_depth * kElementBytes +
+  const int input_units =
+      half.input_rows * slab::steps(half.shape, tiles.step_units) * tiles.step_units;
+  const int input_bytes = input_units * slab::kUnitDepth * kElementBytes +
+                          (half.shape.is_fp8() ? round_up(input_units * 4, 16) : 0);
+  return tiles.stages * round_bytes(half, tiles) + input_bytes +
          tiles.warps * tiles.most_slabs * slab::kRows * 4 + kSlotTableBytes;
 }
 
@@ -176,9 +178,17 @@ std::optional<Tiles> follow(const Recipe& recipe, const Descriptor& descriptor, 
   return std::nullopt;
 }
 
+// The two kernels share an SM, and a step of gate/up takes more registers than one of down.
+int registers(const Half& half, const Tiles& tiles) {
+  constexpr int kEachLane = kRegistersPerSm / 32;
+  const int even = kEachLane / (tiles.up.warps + tiles.down.warps) / 8 * 8;
+  const int down = std::min(tiles.up.warps < tiles.down.warps ? even - 8 : even, 128);
+  const int up = (kEachLane - down * tiles.down.warps) / tiles.up.warps / 8 * 8;
+  return half.is_down ? down : std::min(up, 128);
+}
+
 KernelSpec kernel_spec(const Descriptor& descriptor, const Half& half, const Tiles& tiles) {
   const StreamTiles& own = half.is_down ? tiles.down : tiles.up;
-  const int registers = kRegistersPerSm / (32 * (tiles.up.warps + tiles.down.warps)) / 8 * 8;
   const int lead_items = tiles.lead_kb * 1024 / slab::step_bytes(half.shape, own.step_units);
   std::vector<Constant> constants = slab::constants(half.shape, own.step_units);
   const std::vector<Constant> routing = routing_constants(descriptor);
@@ -187,7 +197,7 @@ KernelSpec kernel_spec(const Descriptor& descriptor, const Half& half, const Til
                    {{"kIsDown", half.is_down},
                     {"kStages", own.stages},
                     {"kMostSlabs", own.most_slabs},
-                    {"kRegisters", std::min(registers, 128)},
+                    {"kRegisters", registers(half, tiles)},
                     {"kLeadItems", half.is_down ? 0 : lead_items},
                     {"kPrefetchRounds", half.is_down ? tiles.prefetch_rounds : 0}});
   return {.entry = "moe_token",
@@ -278,14 +288,17 @@ std::vector<Config> options(const Descriptor& descriptor, int tokens, const Targ
   const int many = descriptor.routing.experts > 512 ? 8 : 16;
   // Widening 4-bit weights takes more warps to keep up with memory.
   const int up = descriptor.gate_up().is_packed() ? many : 8;
-  const Recipe recipes[] = {{.up_warps = up, .down_warps = many},
-                            {.up_warps = up, .down_warps = many, .lead_kb = 64},
-                            {.up_warps = up, .down_warps = many, .lead_kb = 256},
-                            {.up_warps = up, .down_warps = many, .prefetch_kb = 96},
-                            {.up_warps = up == 8 ? many : 8, .down_warps = many},
-                            {.up_warps = up, .down_warps = many, .up_ring_kb = 96, .lead_kb = 160},
-                            {.up_warps = 8, .down_warps = many, .up_ring_kb = 40},
-                            {.up_warps = 8, .down_warps = 8}};
+  // FP8 shards are the smallest layers, where down does best to start at once.
+  const int lead_kb = descriptor.gate_up().is_fp8() ? 256 : 128;
+  const Recipe recipes[] = {
+      {.up_warps = up, .down_warps = many, .lead_kb = lead_kb},
+      {.up_warps = up, .down_warps = many, .lead_kb = 64},
+      {.up_warps = up, .down_warps = many, .lead_kb = 384 - lead_kb},
+      {.up_warps = up, .down_warps = many, .prefetch_kb = 96},
+      {.up_warps = up == 8 ? many : 8, .down_warps = many},
+      {.up_warps = up, .down_warps = many, .up_ring_kb = 96, .lead_kb = 160},
+      {.up_warps = 8, .down_warps = many, .up_ring_kb = 40, .lead_kb = lead_kb},
+      {.up_warps = 8, .down_warps = 8}};
   std::vector<Config> configs;
   for (const Recipe& recipe : recipes) {
     const auto tiles = follow(recipe, descriptor, std::clamp(tokens, 1, kTokensPerLaunch), target);
