@@ -19,6 +19,16 @@ struct Grouping {
   float* row_weights;  // with Shape::weighs_rows
 };
 
+constexpr int kMostStripes = 64;
+
+// An output of [stripes, rows, columns], written a stripe at a time.
+struct Stripes {
+  int* reports;      // a count for each stripe, from 0
+  long long stride;  // in elements
+  int columns;
+  int reporters;  // a finished stripe's count
+};
+
 // What applies after the products. Strides are in elements.
 struct Epilogue {
   const unsigned short* bias;  // null: none

@@ -36,7 +36,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     return (chunk * kRowThreads + threadIdx.x % kRowThreads) * kChunkElements;
   };
   const auto has = [&](int chunk) { return row < params.rows && column(chunk) < kDepth; };
-  join_kernel_chain();
+  // The GEMM behind starts at once, to fetch weights. Of what the kernel ahead writes, it reads
+  // nothing before its own wait.
+  let_next_kernel_start();
+  if (!params.x_is_old) wait_for_previous_kernel();
 
   const float fixed = params.fixed_scale != nullptr ? *params.fixed_scale : 0.0f;
   const Element* source = params.x + row * params.x_stride;
@@ -66,4 +69,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const uint2 bytes{four_bytes(elements.values), four_bytes(elements.values + 4)};
     if (has(chunk)) *reinterpret_cast<uint2*>(params.bytes + row * kPitch + column(chunk)) = bytes;
   }
+  // That wait must cover the kernel ahead too.
+  if (blockIdx.x == 0) wait_for_previous_kernel();
 }

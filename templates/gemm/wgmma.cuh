@@ -14,7 +14,7 @@ struct Consumer {
   Products<Shared, kSteps, 64> products{warpgroup};
 
   KILN_DEVICE void run(Walk walk) {
-    while (!walk.done()) {
+    for (Destination to{params}; kWriterWarps ? !walk.done() : to.has_more(walk);) {
       const Tile tile = walk.next();
       output.fetch_biases(params.epilogue, tile);
       if constexpr (kHasScales) scale_ring.wait_until_full();
@@ -24,7 +24,7 @@ struct Consumer {
       if constexpr (kWriterWarps) {
         hand_to_writer(output, products.sums, factors, params.epilogue, tile, writer_ring);
       } else {
-        output.store(products.sums, factors, params.epilogue, tile, params.out, params.out_stride);
+        output.store(products.sums, factors, params.epilogue, tile, to.origin(), params.out_stride);
       }
       if constexpr (kHasScales) scale_ring.release();
     }
@@ -45,13 +45,13 @@ KILN_DEVICE void prepare(const WgmmaParams& params) {
 KILN_DEVICE void produce(const WgmmaParams& params, int warp) {
   constexpr int kFirstWriter = 2;
   if constexpr (kGathers) {
-    produce_gathered(params, Walk(params.grouping), warp);
+    produce_gathered(params, walk_of(params), warp);
   } else if (warp == 0) {
-    if (lane_index() == 0) produce_weights(params, Walk(params.grouping));
+    if (elect_one()) produce_weights(params, walk_of(params));
   } else if (warp == kScaleWarp) {
-    produce_contiguous_tokens(params, Walk(params.grouping));
+    produce_contiguous_tokens(params, walk_of(params));
   } else if (warp < kFirstWriter + kConsumers) {
-    if constexpr (kWriterWarps) write_tiles(params, Walk(params.grouping), warp - kFirstWriter);
+    if constexpr (kWriterWarps) write_tiles(params, walk_of(params), warp - kFirstWriter);
   }
 }
 
@@ -68,7 +68,7 @@ KILN_DEVICE void run_gemm(const WgmmaParams& params) {
     produce(params, warp);
   } else {
     if constexpr (kMoveRegisters) take_registers_up_to<kConsumerRegisters>();
-    const Walk walk(params.grouping);
+    const Walk walk = walk_of(params);
     join_kernel_chain();
     Consumer consumer{params, warp / 4 - 1};
     consumer.run(walk);

@@ -66,7 +66,7 @@ KILN_DEVICE void produce_gathered(const WgmmaParams& params, Walk walk, int warp
 #pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {
       ring.wait_until_empty();
-      if (threadIdx.x == 0 && step >= early_steps) load_weights(params, tile, step, ring);
+      if (warp == 0 && step >= early_steps && elect_one()) load_weights(params, tile, step, ring);
       gather.copy(Shared::tokens(ring.stage), params.gathered_x, params.x_stride_bytes, step);
       ring.full().arrive_after_copies();
       ring.advance();
@@ -100,7 +100,7 @@ KILN_DEVICE void produce_contiguous_tokens(const WgmmaParams& params, Walk walk)
       ring.wait_until_empty();
       // No lane may lag a whole phase behind the one that fills the stage.
       __syncwarp();
-      if (lane_index() == 0) {
+      if (elect_one()) {
         load_contiguous_tokens<kPanels, kOperandBytes>(
             Shared::tokens(ring.stage), params.contiguous_x, tile, step, ring.full());
       }

@@ -10,6 +10,7 @@ struct WgmmaParams {
   TensorMap weights;
   TensorMap contiguous_x;
   Grouping grouping;
+  Stripes stripes;
   Epilogue epilogue;
   const float* weight_scales;  // FP8; each expert's are compact
   long long scale_expert_stride;
@@ -28,6 +29,7 @@ struct QuantizeParams {
   unsigned char* bytes;
   float* scales;
   const float* fixed_scale;  // null: each row gets its own
+  bool x_is_old;             // older than the kernel ahead
 };
 
 }  // namespace kiln::gemm

@@ -8,6 +8,19 @@
 
 using TokenTile = PanelTile<kTokenTile>;
 
+// For a whole warp. Unlike a test of the lane, it spares each bulk copy a loop over active lanes.
+KILN_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile(
+      "{\n"
+      ".reg .pred chosen;\n"
+      "elect.sync _|chosen, 0xffffffff;\n"
+      "selp.b32 %0, 1, 0, chosen;\n"
+      "}"
+      : "=r"(elected));
+  return elected != 0;
+}
+
 // For the block's first warpgroup, 8 threads to a row, since TMA cannot gather. The caller arrives
 // after the copies.
 template <int kPanels, int kInputBytes = sizeof(Element)>
@@ -30,17 +43,24 @@ struct TokenGather {
 
   KILN_DEVICE void copy(TokenTile stage, const void* x, u32 x_stride_bytes, int step) const {
     const int chunk = threadIdx.x % 8;
+    const int offset = step * kStepBytes + chunk * 16;
+    const char* column = static_cast<const char*>(x) + offset;
+    const u32 target = stage.address + swizzled(first_row(), chunk);
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const int offset = step * kStepBytes + panel * kPanelRowBytes + chunk * 16;
-      const bool inside = kRowBytes % kStepBytes == 0 || offset < kRowBytes;
-      const char* source = static_cast<const char*>(x) + offset;
-      const u32 target = stage.row_address(panel, 0) + swizzled(first_row(), chunk);
+    for (int pass = 0; pass < kPasses; ++pass) {
+      // Left to itself, the compiler keeps each row's 64-bit offset in the producer's few
+      // registers.
+      const char* source;
+      asm("mad.wide.u32 %0, %1, %2, %3;"
+          : "=l"(source)
+          : "r"(tokens[pass]), "r"(x_stride_bytes), "l"(column));
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int in_step = panel * kPanelRowBytes;
+        const bool inside = kRowBytes % kStepBytes == 0 || offset + in_step < kRowBytes;
         if (pass * 16 < rows_left) {
-          copy_chunk_async(target + pass * 16 * kPanelRowBytes,
-                           source + u64{tokens[pass]} * x_stride_bytes, inside);
+          copy_chunk_async(target + panel * TokenTile::kPanelBytes + pass * 16 * kPanelRowBytes,
+                           source + in_step, inside);
         }
       }
     }

@@ -32,10 +32,11 @@ KILN_DEVICE void write_tiles(const WgmmaParams& params, Walk walk, int warpgroup
   constexpr int kPasses = 8 / kRowsPerPass;
   const int own_row = lane_index() / kChunksPerRow;
   const int own_chunk = lane_index() % kChunksPerRow;
-  for (WriterRing ring = Shared::writer_ring(warpgroup); !walk.done();) {
+  WriterRing ring = Shared::writer_ring(warpgroup);
+  for (Destination to{params}; to.has_more(walk);) {
     const Tile tile = walk.next();
     const int output = tile.first_output + warpgroup * Store::kWidth + own_chunk * 8;
-    Element* target = params.out + (tile.first_row + own_row) * params.out_stride + output;
+    Element* target = to.origin() + (tile.first_row + own_row) * params.out_stride + output;
     const int rows_left = output < kOutputs ? tile.rows - own_row : 0;
     ring.wait_until_full();
 #pragma unroll 1

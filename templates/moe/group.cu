@@ -77,6 +77,9 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int first_slot = tokens.begin * kSlots + threadIdx.x;
   const int end_slot = tokens.end * kSlots;
   SlotChoice* choices = params.count && params.place ? local_choices : params.choices;
+  // Counting has waited for all that is older than the layer, and nothing behind reads the grouping
+  // ahead of its own wait.
+  if (!params.count) let_next_kernel_start();
   join_kernel_chain();
 
   SlotChoice choice{};
@@ -95,6 +98,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     return;
   }
 
+  if (blockIdx.x == 0 && threadIdx.x < kiln::gemm::kMostStripes)
+    params.stripe_reports[threadIdx.x] = 0;
   list_token_tiles<kStoredExperts>(
       params.grouping, params.token_tile, [&](int expert) { return counts[expert]; },
       [&](int expert, int earlier_rows) {

@@ -58,7 +58,8 @@ struct GroupParams {
   gemm::Grouping grouping;
   SlotResult* slots;
   SlotChoice* choices;
-  int* block_counts;  // [blocks, stored experts]
+  int* block_counts;    // [blocks, stored experts]
+  int* stripe_reports;  // to be cleared
   int first_token;
   int tokens;
   int token_tile;
@@ -72,6 +73,7 @@ struct CombineParams {
   unsigned short* out;
   long long out_stride;
   int tokens;
+  gemm::Stripes stripes;
 };
 
 }  // namespace kiln::moe

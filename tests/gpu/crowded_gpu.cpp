@@ -5,6 +5,7 @@
 #include "driver/module.h"
 #include "reference/device.h"
 #include "tests/gpu/fixture.h"
+#include "tests/gpu/moe_descriptors.h"
 
 namespace kiln::test {
 namespace {
@@ -91,7 +92,8 @@ TEST_CASE_METHOD(GpuFixture, "a run ends while another stream holds half of the 
        {kAttentionExample, Example{kAttention, kLongDecode},
         Example{kAttention,
                 R"({"batch": [{"q": 2000, "kv": 2000}, {"count": 200, "q": 1, "kv": 500}]})"},
-        Example{kInvariant, kLongDecode}, kMlaExample, Example{kMla, kLongDecode}, kMoeExample}) {
+        Example{kInvariant, kLongDecode}, kMlaExample, Example{kMla, kLongDecode}, kMoeExample,
+        Example{kStripedMoe, R"({"tokens": 1000})"}}) {
     INFO(example.descriptor << "\n" << example.workload);
     const LoadedOperation operation = serve(example.descriptor);
     const Job crowded = job(operation.operation(), Json::parse(example.workload));

@@ -20,6 +20,10 @@ constexpr const char* kMxfp4Moe =
 constexpr const char* kInt4Moe =
     R"({"op": "moe", "dtype": "fp16", "experts": 12, "top_k": 3, "hidden": 192, "intermediate": 288,
         "weights": "int4", "group_size": 96, "local_experts": 5, "shared_experts": 2})";
+// Narrow experts and wide rows, so that its larger buckets run the down projection in stripes.
+constexpr const char* kStripedMoe =
+    R"({"op": "moe", "experts": 20, "top_k": 8, "hidden": 4096, "intermediate": 128,
+        "weights": "fp8_channel", "local_experts": 16, "shared_experts": 1, "bias": true})";
 
 constexpr const char* kGroupedRoute =
     R"({"op": "route", "experts": 256, "top_k": 8, "scoring": "sigmoid", "groups": 8,

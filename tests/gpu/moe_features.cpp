@@ -66,6 +66,10 @@ TEST_CASE_METHOD(MoeFeatureFixture, "MoE features combine over 4-bit weights", "
       });
 }
 
+TEST_CASE_METHOD(MoeFeatureFixture, "the combine follows the down projection's stripes", "[moe]") {
+  check_edges("moe", {kStripedMoe});
+}
+
 TEST_CASE_METHOD(MoeFeatureFixture, "route is right for every routing", "[moe][features]") {
   check_edges(
       "route",

@@ -37,9 +37,10 @@ struct Call {
   std::int64_t out_stride;
   std::int64_t most_token_tiles;  // Grouping::tiles has room for this many, and it is at least 1
   CUdeviceptr scratch;
-  // The grouping and the weights are older than the kernel ahead, so they may be read before the
-  // wait.
+  // The kernel ahead writes either x or the grouping. The other is older, as the weights are, and
+  // may be read before the wait.
   bool grouping_is_old;
+  int* stripe_reports = nullptr;  // with Shape::feeds_combine: kMostStripes zeros
 };
 
 class GemmLauncher {
@@ -47,6 +48,8 @@ class GemmLauncher {
   virtual ~GemmLauncher() = default;
   // Allocates nothing. Its last kernel waits for the one ahead before it lets the next start.
   virtual void launch(const Call& call, const Stream& stream) const = 0;
+  // How that launch lays out its output. Without columns, it is in whole rows.
+  [[nodiscard]] virtual Stripes stripes(const Call& /*call*/) const { return {}; }
 };
 
 // `token_tile` is the most rows of an expert in one tile, which the grouping must know too. Under

@@ -15,8 +15,8 @@ constexpr std::array kBackends = {portable_backend, wgmma_backend, packed_backen
 constexpr int kBackendCount = kBackends.size();
 constexpr int kPortable = 0;
 
-constexpr std::array kTokenTiles = {kMinTokenTile, 16, 32, 64, 96, 128, 176, 192, 256};
-constexpr std::size_t kTilesTried = 4;
+constexpr std::array kTokenTiles = {kMinTokenTile, 16, 32, 64, 96, 128, 144, 176, 192, 256};
+constexpr std::size_t kTilesTried = 5;
 constexpr std::size_t kOptionsPerTile = 2;
 constexpr std::size_t kOptionsTimed = 8;
 
@@ -150,7 +150,8 @@ std::size_t scratch_bytes(const Shape& shape, std::int64_t x_rows) {
 std::vector<Config> candidates(std::span<const Projection> projections, const Load& load,
                                double most_rows, const Target& target) {
   // Real routing is skewed and batches vary within a bucket, so a tile needs room above the mean.
-  const double least_tile = std::min({1.9 * load.rows, 128.0, 2 * most_rows});
+  const double least_tile =
+      std::min({std::max(1.9 * load.rows, load.rows + 2.5 * load.deviation), 128.0, 2 * most_rows});
   const std::vector<TileOptions> tiles = tile_options(projections, load, least_tile, target);
 
   std::vector<Candidate> ranked;

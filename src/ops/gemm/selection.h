@@ -53,6 +53,10 @@ class Selection {
   // Throws KILN_INVALID_ARGUMENT if the config is not legal.
   Selection(std::span<const Projection> projections, Config config, const Target& target);
 
+  // Whether the last projection does.
+  [[nodiscard]] bool writes_stripes() const {
+    return parts_.back().config.value("stripe_mb", 0) > 0;
+  }
   [[nodiscard]] int token_tile() const { return token_tile_; }
 
   // Of each projection in turn.

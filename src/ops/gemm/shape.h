@@ -59,9 +59,10 @@ struct Shape {
   int depth_block = 128;
   Activation activation;
   GateUpLayout layout = GateUpLayout::kGateFirst;
-  bool bias = false;         // the tensor may still be absent, as on all ranks but one
-  bool gathers = false;      // input rows are found through Grouping::row_tokens
-  bool weighs_rows = false;  // Grouping::row_weights multiply the products, ahead of the bias
+  bool bias = false;           // the tensor may still be absent, as on all ranks but one
+  bool gathers = false;        // input rows are found through Grouping::row_tokens
+  bool weighs_rows = false;    // Grouping::row_weights multiply the products, ahead of the bias
+  bool feeds_combine = false;  // so its output may lie in Stripes
   bool batch_invariant = false;
 
   [[nodiscard]] int weight_rows() const { return activation.gated() ? 2 * outputs : outputs; }

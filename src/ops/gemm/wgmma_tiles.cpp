@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kQuantizeThreads = 256;
 
-constexpr std::array<TileField<Tiles>, 9> kFields = {{
+constexpr std::array<TileField<Tiles>, 10> kFields = {{
     {"token_step", &Tiles::token_step, 8, 256},
     {"stream_weights", &Tiles::stream_weights, 0, 1},
     {"weight_rows", &Tiles::weight_rows, 64, 256},
@@ -25,6 +25,7 @@ constexpr std::array<TileField<Tiles>, 9> kFields = {{
     {"blocks_per_sm", &Tiles::blocks_per_sm, 1, 4},
     {"multicast", &Tiles::multicast, 0, 1},
     {"writer_warps", &Tiles::writer_warps, 0, 1},
+    {"stripe_mb", &Tiles::stripe_mb, 0, 32},
 }};
 
 int steps(const Shape& shape, const Tiles& tiles) { return ceil_div(shape.depth, tiles.depth); }
@@ -73,11 +74,11 @@ int shared_bytes(const Shape& shape, const Tiles& tiles, int staging_rows) {
 
 // The epilogue gets what the stages leave. 0: nothing fits.
 int staging_rows(const Shape& shape, const Tiles& tiles, const Target& target) {
+  // The driver keeps 1 KiB for each of the kernel behind's two blocks.
+  const int room =
+      shared_bytes_for_each(tiles.blocks_per_sm, target) - (tiles.striped() ? 2048 : 0);
   for (const int rows : {32, 16, 8}) {
-    if (rows <= tiles.token_tile &&
-        shared_bytes(shape, tiles, rows) <= shared_bytes_for_each(tiles.blocks_per_sm, target)) {
-      return rows;
-    }
+    if (rows <= tiles.token_tile && shared_bytes(shape, tiles, rows) <= room) return rows;
   }
   return 0;
 }
@@ -88,10 +89,13 @@ KernelSpec gemm_spec(const Shape& shape, const Tiles& tiles, const Target& targe
   KernelSpec spec = products_spec(shape, tiles, registers_of(shape, tiles).value_or(Registers{}));
   spec.entry = multicast ? "gemm_wgmma_multicast" : "gemm_wgmma";
   spec.template_path = multicast ? "gemm/wgmma_multicast.cu" : "gemm/wgmma.cu";
-  spec.shared_bytes = shared_bytes(shape, tiles, staged);
+  // Blocks start wherever the kernel ahead leaves room, and small ones would crowd on a few SMs.
+  spec.shared_bytes = std::max(shared_bytes(shape, tiles, staged),
+                               shared_bytes_for_each(tiles.blocks_per_sm + 1, target) + 1024);
   spec.constants.insert(spec.constants.end(), {{"kBoxRows", box_rows(tiles.token_tile)},
                                                {"kStagingRows", staged},
                                                {"kScaleSlots", scale_slots(shape, tiles)},
+                                               {"kStriped", tiles.striped()},
                                                {"kWriterWarps", tiles.writer_warps != 0}});
   return spec;
 }
@@ -153,8 +157,8 @@ int part_registers(const Shape& shape, const Tiles& tiles) {
 }
 
 std::optional<Registers> share_registers(const Tiles& tiles, int sums, int others) {
-  const int at_launch =
-      std::min(kRegistersPerSm / (tiles.blocks_per_sm * tiles.threads()) / 8 * 8, 248);
+  const int threads = tiles.threads() + (tiles.striped() ? kWarpgroupThreads : 0);
+  const int at_launch = std::min(kRegistersPerSm / (tiles.blocks_per_sm * threads) / 8 * 8, 248);
   if (sums + 40 <= at_launch) return Registers{at_launch, at_launch};
   for (const int producer : {56, 40}) {
     const int consumer = (at_launch + (at_launch - producer) / tiles.warpgroups) / 8 * 8;
@@ -207,6 +211,10 @@ std::string_view objection(const Shape& shape, const Tiles& tiles, const Target&
   }
   if (tiles.writer_warps != 0 && (shape.gathers || shape.activation.gated())) {
     return "writer_warps needs contiguous input and no gate";
+  }
+  if (tiles.striped() && (!shape.feeds_combine || tiles.multicast != 0 ||
+                          tiles.blocks_per_sm != 1 || shape.outputs % tiles.weight_rows != 0)) {
+    return "stripe_mb needs a layer's down projection in whole tiles, and one unpaired block an SM";
   }
   if (staging_rows(shape, tiles, target) == 0) return "the stages do not fit in shared memory";
   if (!registers_of(shape, tiles)) return "the accumulators do not fit in registers";

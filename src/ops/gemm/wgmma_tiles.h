@@ -26,7 +26,9 @@ struct Tiles {
   int blocks_per_sm = 0;
   int multicast = 0;     // pairs of blocks fetch their common weights once
   int writer_warps = 0;  // spare warps write a tile out during the next one's products
+  int stripe_mb = 0;     // it writes stripes of about this size, which the combine takes from L2
 
+  [[nodiscard]] bool striped() const { return stripe_mb > 0; }
   [[nodiscard]] int cluster_blocks() const { return multicast != 0 ? 2 : 1; }
   [[nodiscard]] int threads() const { return (warpgroups + 1) * kWarpgroupThreads; }
   // Of one warpgroup.

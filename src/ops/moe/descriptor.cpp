@@ -50,6 +50,8 @@ gemm::Shape Descriptor::gate_up() const {
 gemm::Shape Descriptor::down() const {
   gemm::Shape shape = projection(*this, intermediate, hidden);
   shape.depth_block = intermediate_block;
+  // With more slots, the combine needs too many registers to run beside it.
+  shape.feeds_combine = slots() <= 9;
   return shape;
 }
 

@@ -28,6 +28,7 @@ class MoeLauncher final : public Launcher {
   MoeLauncher(const Descriptor& descriptor, const gemm::Selection& selection,
               std::span<const Kernel> kernels, const Target& target)
       : descriptor_(descriptor),
+        sm_count_(target.sm_count),
         token_tile_(selection.token_tile()),
         most_chunk_tokens_(most_chunk_tokens(descriptor)),
         group_(kernels[kGroup]),
@@ -44,8 +45,8 @@ class MoeLauncher final : public Launcher {
     for (std::int64_t first = 0; first < tokens; first += step) {
       const Chunk chunk{first, std::min(step, tokens - first)};
       launch_grouping(args, chunk, workspace, stream);
-      launch_projections(args, chunk, workspace, stream);
-      launch_combine(*args.out, chunk, workspace, stream);
+      const gemm::Stripes stripes = launch_projections(args, chunk, workspace, stream);
+      launch_combine(*args.out, chunk, workspace, stripes, stream);
     }
   }
 
@@ -67,6 +68,7 @@ class MoeLauncher final : public Launcher {
                        .slots = workspace.slots,
                        .choices = workspace.choices,
                        .block_counts = workspace.block_counts,
+                       .stripe_reports = workspace.stripe_reports,
                        .first_token = static_cast<int>(chunk.first_token),
                        .tokens = static_cast<int>(chunk.tokens),
                        .token_tile = token_tile_,
@@ -79,8 +81,9 @@ class MoeLauncher final : public Launcher {
     group_.launch(blocks, &params, stream);
   }
 
-  void launch_projections(const kiln_moe_args& args, Chunk chunk, const Workspace& workspace,
-                          const Stream& stream) const {
+  [[nodiscard]] gemm::Stripes launch_projections(const kiln_moe_args& args, Chunk chunk,
+                                                 const Workspace& workspace,
+                                                 const Stream& stream) const {
     const std::int64_t slots = chunk.tokens * descriptor_.slots();
     const std::int64_t tiles =
         gemm::most_token_tiles(descriptor_.stored_experts(), slots, token_tile_);
@@ -95,28 +98,41 @@ class MoeLauncher final : public Launcher {
                             .scratch = workspace.gate_up_scratch,
                             .grouping_is_old = false},
                            stream);
-    gemms_.back()->launch({.weights = &args.down,
-                           .grouping = workspace.grouping,
-                           .x = workspace.activations,
-                           .x_stride = descriptor_.intermediate,
-                           .x_rows = slots,
-                           .out = workspace.expert_outputs,
-                           .out_stride = descriptor_.hidden,
-                           .most_token_tiles = tiles,
-                           .scratch = workspace.down_scratch,
-                           .grouping_is_old = true},
-                          stream);
+    const gemm::Call down{.weights = &args.down,
+                          .grouping = workspace.grouping,
+                          .x = workspace.activations,
+                          .x_stride = descriptor_.intermediate,
+                          .x_rows = slots,
+                          .out = workspace.expert_outputs,
+                          .out_stride = descriptor_.hidden,
+                          .most_token_tiles = tiles,
+                          .scratch = workspace.down_scratch,
+                          .grouping_is_old = true,
+                          .stripe_reports = workspace.stripe_reports};
+    gemms_.back()->launch(down, stream);
+    return gemms_.back()->stripes(down);
   }
 
   void launch_combine(const DLTensor& out, Chunk chunk, const Workspace& workspace,
-                      const Stream& stream) const {
-    const CombineParams params{workspace.slots, workspace.expert_outputs, chunk.rows_in(out),
-                               stride_of(out, 0), static_cast<int>(chunk.tokens)};
-    const std::int64_t threads = chunk.tokens * descriptor_.hidden / 8;
-    combine_.launch(ceil_div<std::int64_t>(threads, combine_.threads), &params, stream);
+                      const gemm::Stripes& stripes, const Stream& stream) const {
+    const CombineParams params{.slots = workspace.slots,
+                               .rows = workspace.expert_outputs,
+                               .out = chunk.rows_in(out),
+                               .out_stride = stride_of(out, 0),
+                               .tokens = static_cast<int>(chunk.tokens),
+                               .stripes = stripes};
+    const auto blocks = [&](int columns) {
+      return ceil_div<std::int64_t>(chunk.tokens * columns / 8, combine_.threads);
+    };
+    // Two blocks fit beside each of a striped GEMM's.
+    combine_.launch(stripes.columns > 0
+                        ? std::min(blocks(stripes.columns), std::int64_t{2} * sm_count_)
+                        : blocks(descriptor_.hidden),
+                    &params, stream);
   }
 
   Descriptor descriptor_;
+  int sm_count_;
   int token_tile_;
   std::int64_t most_chunk_tokens_;
   Kernel group_;
@@ -128,16 +144,19 @@ class MoeLauncher final : public Launcher {
 
 std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor,
                                      const gemm::Selection& selection) {
-  std::vector<KernelSpec> specs = {
-      {.entry = "moe_group",
-       .template_path = "moe/group.cu",
-       .threads = group_threads(descriptor.routing),
-       .constants = routing_constants(descriptor)},
-      {.entry = "moe_combine",
-       .template_path = "moe/combine.cu",
-       .element = descriptor.dtype,
-       .threads = 128,
-       .constants = {{"kHidden", descriptor.hidden}, {"kSlots", descriptor.slots()}}}};
+  const bool striped = selection.writes_stripes();
+  std::vector<KernelSpec> specs = {{.entry = "moe_group",
+                                    .template_path = "moe/group.cu",
+                                    .threads = group_threads(descriptor.routing),
+                                    .constants = routing_constants(descriptor)},
+                                   {.entry = "moe_combine",
+                                    .template_path = "moe/combine.cu",
+                                    .element = descriptor.dtype,
+                                    .threads = 128,
+                                    .constants = {{"kHidden", descriptor.hidden},
+                                                  {"kSlots", descriptor.slots()},
+                                                  {"kStriped", striped},
+                                                  {"kBlocksPerSm", striped ? 8 : 1}}}};
   specs[kGroup].constants.push_back({"kWeightOnInput", descriptor.weight_on_input});
   selection.append_kernels(specs);
   return specs;

@@ -20,7 +20,7 @@ class Moe final : public Operation {
 
   [[nodiscard]] const Json& descriptor() const override { return canonical_; }
 
-  [[nodiscard]] int template_version() const override { return 2; }
+  [[nodiscard]] int template_version() const override { return 3; }
 
   [[nodiscard]] std::vector<Bucket> buckets() const override { return moe::buckets(); }
 

@@ -30,6 +30,7 @@ Workspace carve_workspace(CUdeviceptr base, const Descriptor& descriptor, std::i
   workspace.slots = carver.take<SlotResult>(slots);
   workspace.choices = carver.take<SlotChoice>(slots);
   workspace.block_counts = carver.take<int>(std::int64_t{group_blocks(tokens)} * experts);
+  workspace.stripe_reports = carver.take<int>(gemm::kMostStripes);
   workspace.activations = carver.take<unsigned short>(slots * descriptor.intermediate);
   workspace.down_scratch = take_bytes(gemm::scratch_bytes(descriptor.down(), slots));
 

@@ -15,6 +15,7 @@ struct Workspace {
   SlotResult* slots;
   SlotChoice* choices;
   int* block_counts;
+  int* stripe_reports;
   unsigned short* activations;
   unsigned short* expert_outputs;
   CUdeviceptr gate_up_scratch;

@@ -1,0 +1,51 @@
+#include "tests/compile/best_guesses.h"
+
+namespace kiln {
+namespace {
+
+constexpr const char* kDeepSeekShard = R"({"op": "moe", "experts": 256, "top_k": 8, "hidden": 7168,
+    "intermediate": 256, "weights": "fp8_block128", "shared_experts": 1})";
+constexpr const char* kGptOss = R"({"op": "moe", "experts": 128, "top_k": 4, "hidden": 2880,
+    "intermediate": 2880, "weights": "mxfp4", "activation": "clamped_swiglu", "bias": true,
+    "gate_up_layout": "interleaved"})";
+
+Config best_guess(const Operation& operation, int tokens) {
+  const std::size_t bucket = operation.bucket_for({.max_tokens = tokens});
+  return operation.candidates(bucket, arch_target("sm_90a")).front();
+}
+
+}  // namespace
+
+TEST_CASE("MoE's Hopper best guesses compile without spills", "[moe]") {
+  constexpr const char* kDescriptors[] = {kDeepSeekShard, kGptOss};
+  test::check_best_guesses(kDescriptors, arch_target("sm_90a"));
+}
+
+TEST_CASE("the down projection takes stripes only where L2 can hold them", "[moe]") {
+  const auto operation = make_operation(Json::parse(kDeepSeekShard));
+  CHECK(best_guess(*operation, 128).at("down_stripe_mb") == 0);
+  CHECK(best_guess(*operation, 1024).at("down_stripe_mb") > 0);
+  CHECK(best_guess(*operation, 8192).at("down_stripe_mb") == 0);
+
+  Config config = best_guess(*operation, 1024);
+  config["up_stripe_mb"] = 8;
+  CHECK_THROWS(operation->kernels(config, arch_target("sm_90a")));
+}
+
+TEST_CASE("two blocks of the combine fit beside a striped down projection", "[moe]") {
+  const Target target = arch_target("sm_90a");
+  const auto operation = make_operation(Json::parse(kDeepSeekShard));
+  const std::vector<KernelSpec> specs = operation->kernels(best_guess(*operation, 1024), target);
+  const KernelSpec& combine = specs.at(1);
+  const KernelSpec& down = specs.at(specs.size() - 2);  // its quantiser is last
+  const auto registers = [&](const KernelSpec& spec) {
+    const KernelStats stats = compile(render(spec), spec.entry, target.arch).stats;
+    CHECK(stats.spill_bytes == 0);
+    return (stats.registers + 7) / 8 * 8 * spec.threads;
+  };
+  CHECK(registers(down) + 2 * registers(combine) <= 65536);
+  constexpr int kReservedBytes = 1024;  // of each block
+  CHECK(down.shared_bytes + 2 * kReservedBytes <= target.shared_bytes_per_block);
+}
+
+}  // namespace kiln
