@@ -4,7 +4,7 @@
 //   const PackedSlab slab = load_packed_slab(block, slab_in_band);  // global or shared memory
 //   const SlabScales scales = widen_scales(slab);
 //   for step in 0..3: widen_step(slab, scales, step, a), then multiply by K's 16 * step onwards
-//   sums of rows g and g + 8 *= load_row_factors(expert, slab_in_expert)
+//   sums of rows g and g + 8 *= the pair of row factors at 8 * slab_in_expert + g
 //
 // With g = lane / 4 and q = lane % 4, word `step` of a lane's codes holds four pairs; pair r is row
 // g + 8(r % 2), columns 16 step + 8(r / 2) + 2q and the next.
@@ -88,12 +88,6 @@ KILN_DEVICE PackedSlab load_packed_slab(const unsigned char* block, int slab) {
   PackedSlab loaded{*reinterpret_cast<const uint4*>(block + packed_codes_offset(slab))};
   load_packed_scales(block, slab, loaded);
   return loaded;
-}
-
-// Of rows g and g + 8. `slab` counts through the expert's bands.
-KILN_DEVICE float2 load_row_factors(const unsigned char* expert, int slab) {
-  return reinterpret_cast<const float2*>(expert +
-                                         kPackedFactorsOffset)[slab * 8 + lane_index() / 4];
 }
 
 // (bits & kMask) | kOnes in one instruction; given two immediates, the compiler makes two.

@@ -26,11 +26,7 @@ struct Consumer {
       const Tile tile = walk.next();
       output.fetch_biases(params.epilogue, tile);
       float2 factors[kBands];
-#pragma unroll
-      for (int band = 0; band < kBands; ++band) {
-        const int slab = band_in_expert(tile, first_band() + band) * PackedLayout::kBandSlabs;
-        factors[band] = load_row_factors(expert_weights(params, tile), slab + warp % 4);
-      }
+      read_row_factors(factors);
       multiply_narrowest<kTokenTile>(__shfl_sync(kAllLanes, tile.rows, 0));
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
@@ -47,6 +43,17 @@ struct Consumer {
 
  private:
   KILN_DEVICE int first_band() const { return warp / 4 * kBands; }
+
+  // Of this lane's two rows in each band. They come with a tile's first stage.
+  KILN_DEVICE void read_row_factors(float2 (&factors)[kBands]) const {
+    ring.wait_until_full();
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      const unsigned char* of_band =
+          dynamic_shared + Shared::factors_offset(ring.stage, first_band() + band);
+      factors[band] = reinterpret_cast<const float2*>(of_band)[threadIdx.x % 128 / 4];
+    }
+  }
 
   // Of this lane's two tokens among the 8 from `first` on.
   KILN_DEVICE float2 row_weights(const Tile& tile, int first) const {
@@ -157,9 +164,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (warp < 4) {
     if constexpr (kMoveRegisters) give_registers_down_to<kProducerRegisters>();
     if constexpr (kGathers) {
-      produce_gathered(params, Walk(params.grouping));
+      produce_gathered(params, Walk(params.grouping), warp);
     } else {
-      produce_contiguous(params, Walk(params.grouping));
+      produce_contiguous(params, Walk(params.grouping), warp);
     }
   } else {
     if constexpr (kMoveRegisters) take_registers_up_to<kConsumerRegisters>();

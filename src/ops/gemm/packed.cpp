@@ -19,9 +19,10 @@ namespace {
 // Up to this token tile, widening takes longer than the products.
 constexpr int kNarrowTile = 64;
 
-// Estimates, from instruction counts.
+// Fitted to times on an H100.
 constexpr double kWeightsWidenedPerUs = 90e3;
-constexpr double kStageGapUs = 0.12;  // in a warpgroup's work; the others may fill it
+constexpr double kStageGapUs = 0.25;
+constexpr double kUnhiddenWidening = 0.5;  // with one band for each warpgroup; two bands halve it
 
 double cost_us(const Shape& shape, const Load& load, const Tiles& tiles) {
   const PackedLayout layout = packed_layout_of(shape);
@@ -35,13 +36,18 @@ double cost_us(const Shape& shape, const Load& load, const Tiles& tiles) {
   const double widen_us = weights / kWeightsWidenedPerUs;
   const double product_us =
       2 * weights * std::max<double>(cut.width, least_width(tiles)) / kSmFlopsPerUs;
-  const double gaps_us = steps * kStageGapUs / tiles.warpgroups / (1 + tiles.overlap_stages);
-  const double compute_us = std::max(widen_us, product_us) +
-                            std::min(widen_us, product_us) / (2 * tiles.warpgroups) + gaps_us;
+  const int bands = tiles.weight_rows / (tiles.warpgroups * PackedLayout::kBandRows);
+  const double compute_us = (std::max(widen_us, product_us) +
+                             std::min(widen_us, product_us) * kUnhiddenWidening / bands) *
+                                (tiles.warpgroups * bands < 3 ? 1.5 : 1) +
+                            steps * kStageGapUs;
   const double each_us = tile_us(compute_us, weight_bytes, cut.width * depth * kElementBytes) *
-                         (tiles.stages < 4 ? 1.05 : 1);
+                         (tiles.stages < 4 ? 1.02 : 1);
+  // A tile that overhangs the weights loads as much as any other. L2 hides a little of that.
+  const double loaded_bytes = weight_tiles(shape, tiles) * weight_bytes;
+  const auto expert_bytes = static_cast<double>(layout.expert_bytes());
   return grid_us(load.experts * weight_tiles(shape, tiles) * cut.tiles, each_us,
-                 load.experts * static_cast<double>(layout.expert_bytes()));
+                 load.experts * (loaded_bytes > 1.05 * expert_bytes ? loaded_bytes : expert_bytes));
 }
 
 int token_step(int token_tile) {
@@ -56,9 +62,11 @@ std::optional<Tiles> filled(const Shape& shape, Tiles tiles, const Target& targe
   const int deepest = band_rows == PackedLayout::kBandRows ? 64 : 32;
   for (tiles.batch_depth = std::min(deepest, tiles.depth / 2); tiles.batch_depth >= 16;
        tiles.batch_depth /= 2) {
-    tiles.overlap_stages = tiles.depth == 2 * tiles.batch_depth ? 1 : 0;
-    for (tiles.stages = 16; tiles.stages >= 3; --tiles.stages) {
-      if (objection(shape, tiles, target).empty()) return tiles;
+    const int most_overlap = tiles.depth == 2 * tiles.batch_depth ? 1 : 0;
+    for (tiles.overlap_stages = most_overlap; tiles.overlap_stages >= 0; --tiles.overlap_stages) {
+      for (tiles.stages = 16; tiles.stages >= 3; --tiles.stages) {
+        if (objection(shape, tiles, target).empty()) return tiles;
+      }
     }
   }
   return std::nullopt;
@@ -104,7 +112,7 @@ class PackedBackend final : public Backend {
                                             const Target& target) const override {
     std::vector<Option> found;
     if (target.arch != "sm_90a" || !shape.is_packed()) return found;
-    const int deepest = token_tile <= kNarrowTile ? 256 : 64;
+    const int deepest = token_tile <= kNarrowTile ? 256 : 128;
     for (const auto& [warpgroups, weight_rows] :
          {std::pair{3, 192}, {2, 256}, {4, 256}, {3, 384}, {2, 128}, {1, 64}}) {
       std::optional<Option> best;

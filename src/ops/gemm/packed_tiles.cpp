@@ -56,7 +56,7 @@ int needed_registers(const Shape& shape, const Tiles& tiles) {
   const int fragments = sets * 4 * tiles.batch_depth / kProductDepth;
   const int packed = shape.format == WeightFormat::kMxfp4 ? 4 : 8;
   // With less room than this, ptxas serialises products that outlast their stage.
-  const int overlap_room = tiles.overlap_stages != 0 ? 24 : 0;
+  const int overlap_room = tiles.overlap_stages != 0 ? 32 : 0;
   return bands(tiles) * (tiles.token_tile / 2 + fragments + packed) + 24 + overlap_room;
 }
 
@@ -66,7 +66,8 @@ int shared_bytes(const Shape& shape, const Tiles& tiles, int staging_rows) {
   const int block_bytes = tiles.weight_rows / kBandRows * packed_layout_of(shape).block_bytes() +
                           tiles.token_tile * kBlockDepth * kElementBytes;
   const int staging_row_bytes = tile_outputs(shape, tiles) * kElementBytes + 16 * tiles.warpgroups;
-  return tiles.stages * (tiles.depth / kBlockDepth * block_bytes + kBarrierBytes) +
+  const int factor_bytes = tiles.weight_rows * static_cast<int>(sizeof(float));
+  return tiles.stages * (tiles.depth / kBlockDepth * block_bytes + factor_bytes + kBarrierBytes) +
          2 * staging_rows * staging_row_bytes;
 }
 
