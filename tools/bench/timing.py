@@ -24,11 +24,14 @@ def capture(launch: Launch) -> torch.cuda.CUDAGraph:
 
 
 def median_us(launch: Launch, before: Launch = lambda: None) -> float:
+    return replay_us(capture(launch), before)
+
+
+def replay_us(graph: torch.cuda.CUDAGraph, before: Launch = lambda: None) -> float:
     """The median time between two events around one graph replay, with a cold L2.
 
     `before` comes ahead of each replay, and is not timed.
     """
-    graph = capture(launch)
     evictor = torch.ones(FLUSH_BYTES // 4, dtype=torch.float32, device="cuda")
     spans = [
         (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True))
