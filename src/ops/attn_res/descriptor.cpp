@@ -31,4 +31,14 @@ SummaryDescriptor parse_summary_descriptor(const Json& json) {
   return descriptor;
 }
 
+Json canonical_json(const Descriptor& descriptor) {
+  return residual::canonical_json("attn_res", descriptor);
+}
+
+Json canonical_json(const SummaryDescriptor& descriptor) {
+  Json json = residual::canonical_json("attn_res_summary", descriptor);
+  json["max_blocks"] = descriptor.max_blocks;
+  return json;
+}
+
 }  // namespace kiln::attn_res

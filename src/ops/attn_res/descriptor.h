@@ -13,4 +13,7 @@ struct SummaryDescriptor : residual::RowFormat {
 Descriptor parse_descriptor(const Json& json);
 SummaryDescriptor parse_summary_descriptor(const Json& json);
 
+Json canonical_json(const Descriptor& descriptor);
+Json canonical_json(const SummaryDescriptor& descriptor);
+
 }  // namespace kiln::attn_res

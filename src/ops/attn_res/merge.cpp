@@ -5,7 +5,6 @@
 #include "ops/attn_res/team.h"
 #include "ops/families.h"
 #include "ops/residual/token_operation.h"
-#include "ops/tile_fields.h"
 
 namespace kiln::attn_res {
 namespace {
@@ -13,30 +12,18 @@ namespace {
 using residual::data_or_null;
 using residual::rows_of;
 
-struct Tiles {
-  TeamTiles team;
+struct Tiles : TeamTiles {
   int sources_in_flight = 0;  // rows that are loaded together
   int prefetch_rows = 0;      // that are asked into L2 ahead of those
 };
 
-constexpr std::array<TileField<Tiles>, 2> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 5> kTileFields = {{
+    {"lane_chunks", &Tiles::lane_chunks, 1, kMostLaneChunks},
+    {"cluster_blocks", &Tiles::cluster_blocks, 1, kMostClusterBlocks},
+    {"blocks_per_sm", &Tiles::blocks_per_sm, 1, kMostBlocksPerSm},
     {"sources_in_flight", &Tiles::sources_in_flight, 2, 16},
     {"prefetch_rows", &Tiles::prefetch_rows, 0, 16},
 }};
-
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_team(tiles.team, config);
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
-
-Tiles legal_tiles(const Config& config) {
-  auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-  tiles.team = read_team(config);
-  refuse_unknown_fields(config, to_config(tiles));
-  return tiles;
-}
 
 class MergeLauncher final : public Launcher {
  public:
@@ -70,42 +57,38 @@ class MergeLauncher final : public Launcher {
   float eps_;
 };
 
-class Merge final : public residual::TokenOperation<Descriptor, kiln_attn_res_args> {
+class Merge final : public residual::TokenOperation<Descriptor, kiln_attn_res_args, Tiles> {
  public:
   using TokenOperation::TokenOperation;
 
   [[nodiscard]] int template_version() const override { return 1; }
 
-  [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
-                                                const Target& target) const override {
-    const Tiles tiles = legal_tiles(config);
-    return {team_kernel(
-        "merge", parsed(), tiles.team,
-        {{"kSourcesInFlight", tiles.sources_in_flight}, {"kPrefetchRows", tiles.prefetch_rows}},
-        target)};
-  }
-
-  [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
-                                                   std::span<const Kernel> loaded,
-                                                   const Target& /*target*/) const override {
-    return std::make_unique<MergeLauncher>(loaded.front(), legal_tiles(config).team.cluster_blocks,
-                                           parsed().norm_eps);
-  }
-
-  [[nodiscard]] std::size_t workspace_bytes(const Limits& /*limits*/,
-                                            const Target& /*target*/) const override {
-    return 0;
-  }
-
  private:
-  [[nodiscard]] std::vector<Config> guesses(residual::TokenBucket bucket,
-                                            const Target& target) const override {
+  [[nodiscard]] const char* flaw_of(const Tiles& tiles, const Target& target) const override {
+    return team_flaw(tiles, target);
+  }
+
+  [[nodiscard]] std::vector<KernelSpec> kernels_for(const Tiles& tiles,
+                                                    const Target& /*target*/) const override {
+    return {team_kernel(
+        "merge", parsed(), tiles,
+        {{"kSourcesInFlight", tiles.sources_in_flight}, {"kPrefetchRows", tiles.prefetch_rows}})};
+  }
+
+  [[nodiscard]] std::unique_ptr<Launcher> launcher_for(const Tiles& tiles,
+                                                       std::span<const Kernel> loaded,
+                                                       const Target& /*target*/) const override {
+    return std::make_unique<MergeLauncher>(loaded.front(), tiles.cluster_blocks, parsed().norm_eps);
+  }
+
+  [[nodiscard]] std::vector<Tiles> guesses(residual::TokenBucket bucket,
+                                           const Target& target) const override {
     const auto guess = [&](int blocks, int threads, int sources) {
       for (;; --sources) {
         TeamTiles team = team_of(parsed().hidden, blocks, threads, 32, 4 + 8 * sources, target);
         if (team.blocks_per_sm == 0 && sources > 2) continue;
         if (team.blocks_per_sm == 0 || bucket == residual::kTokens16) team.blocks_per_sm = 1;
-        return to_config({team, sources, bucket == residual::kManyTokens ? 2 : 0});
+        return Tiles{team, sources, bucket == residual::kManyTokens ? 2 : 0};
       }
     };
     if (bucket == residual::kTokens16)
@@ -119,8 +102,7 @@ class Merge final : public residual::TokenOperation<Descriptor, kiln_attn_res_ar
 }  // namespace
 
 std::unique_ptr<Operation> make_operation(const Json& descriptor) {
-  const Descriptor parsed = parse_descriptor(descriptor);
-  return std::make_unique<Merge>(parsed, residual::canonical_json("attn_res", parsed));
+  return std::make_unique<Merge>(parse_descriptor(descriptor), kTileFields);
 }
 
 }  // namespace kiln::attn_res

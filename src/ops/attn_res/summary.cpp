@@ -7,7 +7,6 @@
 #include "ops/families.h"
 #include "ops/residual/token_operation.h"
 #include "ops/resources.h"
-#include "ops/tile_fields.h"
 
 namespace kiln::attn_res {
 namespace {
@@ -17,25 +16,20 @@ using residual::rows_of;
 constexpr int kPieceColumns = 32;
 constexpr int kMostMmaWarps = 16;
 
-struct Tiles {
-  TeamTiles team;
+struct Tiles : TeamTiles {
   int mma = 0;              // 1: on tensor cores, where a lane's chunks are of a warp's pieces
   int cluster_tokens = 0;   // the most that a cluster then takes
   int prefetch_tokens = 0;  // how far ahead blocks are asked into L2
 };
 
-constexpr std::array<TileField<Tiles>, 3> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 6> kTileFields = {{
+    {"lane_chunks", &Tiles::lane_chunks, 1, kMostLaneChunks},
+    {"cluster_blocks", &Tiles::cluster_blocks, 1, kMostClusterBlocks},
+    {"blocks_per_sm", &Tiles::blocks_per_sm, 1, kMostBlocksPerSm},
     {"mma", &Tiles::mma, 0, 1},
     {"cluster_tokens", &Tiles::cluster_tokens, 1, 1024},
     {"prefetch_tokens", &Tiles::prefetch_tokens, 0, 8},
 }};
-
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_team(tiles.team, config);
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
 
 int mma_warps(const SummaryDescriptor& descriptor, const TeamTiles& team) {
   return std::max(
@@ -52,21 +46,11 @@ const char* mma_flaw(const SummaryDescriptor& descriptor, const TeamTiles& team,
   return nullptr;
 }
 
-Tiles legal_tiles(const SummaryDescriptor& descriptor, const Config& config, const Target& target) {
-  auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-  tiles.team = read_team(config);
-  refuse_unknown_fields(config, to_config(tiles));
-  if (const char* flaw = tiles.mma == 1 ? mma_flaw(descriptor, tiles.team, target) : nullptr) {
-    fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
-  }
-  return tiles;
-}
-
 class SummaryLauncher final : public Launcher {
  public:
   SummaryLauncher(const Kernel& kernel, const Tiles& tiles, const Target& target, double eps)
       : kernel_(kernel),
-        cluster_blocks_(tiles.team.cluster_blocks),
+        cluster_blocks_(tiles.cluster_blocks),
         most_cluster_tokens_(tiles.mma == 1 ? tiles.cluster_tokens : 1),
         resident_clusters_(std::max(target.sm_count / cluster_blocks_ - 2, 1)),
         eps_(static_cast<float>(eps)) {}
@@ -97,48 +81,44 @@ class SummaryLauncher final : public Launcher {
 };
 
 class Summary final
-    : public residual::TokenOperation<SummaryDescriptor, kiln_attn_res_summary_args> {
+    : public residual::TokenOperation<SummaryDescriptor, kiln_attn_res_summary_args, Tiles> {
  public:
   using TokenOperation::TokenOperation;
 
   [[nodiscard]] int template_version() const override { return 1; }
 
-  [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
-                                                const Target& target) const override {
-    const Tiles tiles = legal_tiles(parsed(), config, target);
+ private:
+  [[nodiscard]] const char* flaw_of(const Tiles& tiles, const Target& target) const override {
+    return tiles.mma == 1 ? mma_flaw(parsed(), tiles, target) : team_flaw(tiles, target);
+  }
+
+  [[nodiscard]] std::vector<KernelSpec> kernels_for(const Tiles& tiles,
+                                                    const Target& /*target*/) const override {
     if (tiles.mma == 0) {
-      return {team_kernel("summary", parsed(), tiles.team, {{"kMaxBlocks", parsed().max_blocks}},
-                          target)};
+      return {team_kernel("summary", parsed(), tiles, {{"kMaxBlocks", parsed().max_blocks}})};
     }
     return {{.entry = "attn_res_summary_mma",
              .template_path = "attn_res/summary_mma.cu",
              .element = parsed().dtype,
-             .threads = 32 * mma_warps(parsed(), tiles.team),
+             .threads = 32 * mma_warps(parsed(), tiles),
              .constants = {{"kHidden", parsed().hidden},
-                           {"kClusterBlocks", tiles.team.cluster_blocks},
-                           {"kPieces", tiles.team.lane_chunks},
+                           {"kClusterBlocks", tiles.cluster_blocks},
+                           {"kPieces", tiles.lane_chunks},
                            {"kPrefetchTokens", tiles.prefetch_tokens}}}};
   }
 
-  [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
-                                                   std::span<const Kernel> loaded,
-                                                   const Target& target) const override {
-    return std::make_unique<SummaryLauncher>(loaded.front(), legal_tiles(parsed(), config, target),
-                                             target, parsed().norm_eps);
+  [[nodiscard]] std::unique_ptr<Launcher> launcher_for(const Tiles& tiles,
+                                                       std::span<const Kernel> loaded,
+                                                       const Target& target) const override {
+    return std::make_unique<SummaryLauncher>(loaded.front(), tiles, target, parsed().norm_eps);
   }
 
-  [[nodiscard]] std::size_t workspace_bytes(const Limits& /*limits*/,
-                                            const Target& /*target*/) const override {
-    return 0;
-  }
-
- private:
-  [[nodiscard]] std::vector<Config> guesses(residual::TokenBucket bucket,
-                                            const Target& target) const override {
+  [[nodiscard]] std::vector<Tiles> guesses(residual::TokenBucket bucket,
+                                           const Target& target) const override {
     const auto guess = [&](int blocks) {
       TeamTiles team = team_of(parsed().hidden, blocks, 256, 96, 8 * parsed().max_blocks, target);
       team.blocks_per_sm = std::max(team.blocks_per_sm, 1);
-      return to_config({.team = team, .cluster_tokens = 1});
+      return Tiles{team, /*mma=*/0, /*cluster_tokens=*/1};
     };
     // The queries take 24 registers for each chunk.
     TeamTiles team{.lane_chunks = 2, .cluster_blocks = 2, .blocks_per_sm = 1};
@@ -147,8 +127,7 @@ class Summary final
     }
     if (mma_flaw(parsed(), team, target) == nullptr) {
       const int ahead = bucket == residual::kManyTokens ? 3 : 0;
-      return {to_config({.team = team, .mma = 1, .cluster_tokens = 32, .prefetch_tokens = ahead}),
-              guess(8)};
+      return {{team, /*mma=*/1, /*cluster_tokens=*/32, ahead}, guess(8)};
     }
     if (bucket == residual::kTokens16) return {guess(8), guess(4)};
     return {guess(8), guess(4), guess(2)};
@@ -158,10 +137,7 @@ class Summary final
 }  // namespace
 
 std::unique_ptr<Operation> make_summary_operation(const Json& descriptor) {
-  const SummaryDescriptor parsed = parse_summary_descriptor(descriptor);
-  Json canonical = residual::canonical_json("attn_res_summary", parsed);
-  canonical["max_blocks"] = parsed.max_blocks;
-  return std::make_unique<Summary>(parsed, canonical);
+  return std::make_unique<Summary>(parse_summary_descriptor(descriptor), kTileFields);
 }
 
 }  // namespace kiln::attn_res

@@ -1,23 +1,14 @@
 #include "ops/attn_res/team.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "ops/resources.h"
-#include "ops/tile_fields.h"
 
 namespace kiln::attn_res {
 namespace {
 
-constexpr int kMostBlocksPerSm = 8;
 constexpr int kThreadsPerSm = 1536;  // the least of any target
-
-constexpr std::array<TileField<TeamTiles>, 3> kTeamFields = {{
-    {"lane_chunks", &TeamTiles::lane_chunks, 1, 8},
-    {"cluster_blocks", &TeamTiles::cluster_blocks, 1, 8},
-    {"blocks_per_sm", &TeamTiles::blocks_per_sm, 1, kMostBlocksPerSm},
-}};
 
 bool has_clusters(const Target& target) { return target.arch == "sm_90a"; }
 
@@ -39,19 +30,12 @@ TeamTiles team_of(int hidden, int blocks, int threads, int fixed_registers, int 
   return team;
 }
 
-void write_team(const TeamTiles& team, Config& config) {
-  write_tiles<TeamTiles>(team, kTeamFields, "", config);
+const char* team_flaw(const TeamTiles& team, const Target& target) {
+  return team.cluster_blocks > 1 && !has_clusters(target) ? "a cluster needs sm_90a" : nullptr;
 }
 
-TeamTiles read_team(const Config& config) { return read_tiles<TeamTiles>(config, kTeamFields, ""); }
-
 KernelSpec team_kernel(const std::string& name, const residual::RowFormat& format,
-                       const TeamTiles& team, std::vector<Constant> constants,
-                       const Target& target) {
-  if (team.cluster_blocks > 1 && !has_clusters(target)) {
-    fail(KILN_INVALID_ARGUMENT, "the config is illegal: cluster_blocks must be 1 on {}",
-         target.arch);
-  }
+                       const TeamTiles& team, std::vector<Constant> constants) {
   constants.insert(constants.end(), {{"kHidden", format.hidden},
                                      {"kClusterBlocks", team.cluster_blocks},
                                      {"kBlocksPerSm", team.blocks_per_sm}});

@@ -7,6 +7,10 @@
 
 namespace kiln::attn_res {
 
+constexpr int kMostLaneChunks = 8;
+constexpr int kMostClusterBlocks = 8;
+constexpr int kMostBlocksPerSm = 8;
+
 struct TeamTiles {
   int lane_chunks = 0;     // 16-byte chunks of a row that one thread takes
   int cluster_blocks = 0;  // that share a token
@@ -19,12 +23,11 @@ struct TeamTiles {
 TeamTiles team_of(int hidden, int blocks, int threads, int fixed_registers, int chunk_registers,
                   const Target& target);
 
-void write_team(const TeamTiles& team, Config& config);
-TeamTiles read_team(const Config& config);
+// Null if the team is legal.
+const char* team_flaw(const TeamTiles& team, const Target& target);
 
-// Of templates/attn_res/<name>.cu, or of its twin for clusters. Throws if the team is not legal.
+// Of templates/attn_res/<name>.cu, or of its twin for clusters.
 KernelSpec team_kernel(const std::string& name, const residual::RowFormat& format,
-                       const TeamTiles& team, std::vector<Constant> constants,
-                       const Target& target);
+                       const TeamTiles& team, std::vector<Constant> constants);
 
 }  // namespace kiln::attn_res

@@ -21,15 +21,29 @@ int most_pieces(int warps, const Target& target) {
 }
 
 class HyperConnection final
-    : public residual::TokenOperation<Descriptor, kiln_hyper_connection_args> {
+    : public residual::TokenOperation<Descriptor, kiln_hyper_connection_args, Tiles> {
  public:
   using TokenOperation::TokenOperation;
 
   [[nodiscard]] int template_version() const override { return 1; }
 
-  [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
-                                                const Target& target) const override {
-    const Tiles tiles = legal_tiles(parsed(), config, target);
+  [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
+                                            const Target& target) const override {
+    return hyper_connection::workspace_bytes(parsed(), limits.max_tokens, target);
+  }
+
+ private:
+  [[nodiscard]] std::vector<Tiles> guesses(residual::TokenBucket bucket,
+                                           const Target& /*target*/) const override {
+    return guess_tiles(bucket);
+  }
+
+  [[nodiscard]] const char* flaw_of(const Tiles& tiles, const Target& target) const override {
+    return tile_flaw(parsed(), tiles, target);
+  }
+
+  [[nodiscard]] std::vector<KernelSpec> kernels_for(const Tiles& tiles,
+                                                    const Target& target) const override {
     std::vector<KernelSpec> specs = {spec("combine", 32 * tiles.combine_warps, {})};
     auto [down, up] = projections(tiles, target);
     down.shared_bytes = down_shared_bytes(parsed(), tiles);
@@ -41,18 +55,12 @@ class HyperConnection final
     return specs;
   }
 
-  [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
-                                                   std::span<const Kernel> loaded,
-                                                   const Target& target) const override {
-    return make_launcher(parsed(), legal_tiles(parsed(), config, target), loaded, target);
+  [[nodiscard]] std::unique_ptr<Launcher> launcher_for(const Tiles& tiles,
+                                                       std::span<const Kernel> loaded,
+                                                       const Target& target) const override {
+    return make_launcher(parsed(), tiles, loaded, target);
   }
 
-  [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
-                                            const Target& target) const override {
-    return hyper_connection::workspace_bytes(parsed(), limits.max_tokens, target);
-  }
-
- private:
   [[nodiscard]] KernelSpec spec(const std::string& name, int threads,
                                 std::vector<Constant> constants) const {
     constants.insert(constants.end(), {{"kHidden", parsed().hidden}, {"kRank", parsed().rank}});
@@ -89,22 +97,12 @@ class HyperConnection final
                    {half_rank, half_rank + kExtraOutputs}),
             ringed("up_wgmma", tiles.up_weight_stages, tiles.up_token_stages, {2 * kStepColumns})};
   }
-
-  [[nodiscard]] std::vector<Config> guesses(residual::TokenBucket bucket,
-                                            const Target& target) const override {
-    std::vector<Config> configs;
-    for (const Tiles& tiles : guess_tiles(parsed(), bucket, target)) {
-      configs.push_back(to_config(tiles));
-    }
-    return configs;
-  }
 };
 
 }  // namespace
 
 std::unique_ptr<Operation> make_operation(const Json& descriptor) {
-  const Descriptor parsed = parse_descriptor(descriptor);
-  return std::make_unique<HyperConnection>(parsed, canonical_json(parsed));
+  return std::make_unique<HyperConnection>(parse_descriptor(descriptor), tile_fields());
 }
 
 }  // namespace kiln::hyper_connection

@@ -5,7 +5,6 @@
 
 #include "hyper_connection/params.h"
 #include "ops/resources.h"
-#include "ops/tile_fields.h"
 
 namespace kiln::hyper_connection {
 namespace {
@@ -27,20 +26,6 @@ constexpr std::array<TileField<Tiles>, 11> kTileFields = {{
     {"down_warps", &Tiles::down_warps, 8, 16},
     {"up_warps", &Tiles::up_warps, 4, 16},
 }};
-
-// Null if the tiles are legal.
-const char* flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
-  if (tiles.schedule == kWgmma && target.arch != "sm_90a") return "wgmma needs sm_90a";
-  if (!std::has_single_bit(static_cast<unsigned>(tiles.split_lanes)) ||
-      tiles.up_columns % 16 != 0) {
-    return "split_lanes and up_columns must be powers of two";
-  }
-  if (std::max(down_shared_bytes(descriptor, tiles), up_shared_bytes(descriptor, tiles)) >
-      target.shared_bytes_per_block) {
-    return "its stages exceed the shared memory";
-  }
-  return nullptr;
-}
 
 // As templates/hyper_connection/rings.cuh lays them out.
 int ring_bytes(const Tiles& tiles, int weight_stages, int weight_rows, int token_stages) {
@@ -71,23 +56,22 @@ int up_shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
                                 : 0;
 }
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
+std::span<const TileField<Tiles>> tile_fields() { return kTileFields; }
 
-Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
-  const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
-  if (const char* flaw = flaw_of(descriptor, tiles, target)) {
-    fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
+const char* tile_flaw(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
+  if (tiles.schedule == kWgmma && target.arch != "sm_90a") return "wgmma needs sm_90a";
+  if (!std::has_single_bit(static_cast<unsigned>(tiles.split_lanes)) ||
+      tiles.up_columns % 16 != 0) {
+    return "split_lanes and up_columns must be powers of two";
   }
-  return tiles;
+  if (std::max(down_shared_bytes(descriptor, tiles), up_shared_bytes(descriptor, tiles)) >
+      target.shared_bytes_per_block) {
+    return "its stages exceed the shared memory";
+  }
+  return nullptr;
 }
 
-std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBucket bucket,
-                               const Target& target) {
+std::vector<Tiles> guess_tiles(residual::TokenBucket bucket) {
   const bool many = bucket == residual::kManyTokens;
   // This one fits every target.
   const Tiles portable{.schedule = kMma,
@@ -106,10 +90,7 @@ std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBuck
   Tiles thin = portable;
   thin.schedule = kThin;
   if (bucket == residual::kTokens16) return {thin};
-  std::vector<Tiles> guesses = {hopper, portable};
-  std::erase_if(guesses,
-                [&](const Tiles& tiles) { return flaw_of(descriptor, tiles, target) != nullptr; });
-  return guesses;
+  return {hopper, portable};
 }
 
 }  // namespace kiln::hyper_connection

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "ops/hyper_connection/descriptor.h"
+#include "ops/tile_fields.h"
 
 namespace kiln::hyper_connection {
 
@@ -38,12 +39,11 @@ struct Tiles {
 int down_shared_bytes(const Descriptor& descriptor, const Tiles& tiles);
 int up_shared_bytes(const Descriptor& descriptor, const Tiles& tiles);
 
-Config to_config(const Tiles& tiles);
+std::span<const TileField<Tiles>> tile_fields();
 
-// Throws KILN_INVALID_ARGUMENT if the config is not legal.
-Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target);
+// Null if the tiles are legal.
+const char* tile_flaw(const Descriptor& descriptor, const Tiles& tiles, const Target& target);
 
-std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBucket bucket,
-                               const Target& target);
+std::vector<Tiles> guess_tiles(residual::TokenBucket bucket);
 
 }  // namespace kiln::hyper_connection

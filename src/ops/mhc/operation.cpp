@@ -70,15 +70,31 @@ class MhcLauncher final : public Launcher {
   int coefficient_tokens_;  // of one block
 };
 
-class Mhc final : public residual::TokenOperation<Descriptor, kiln_mhc_args> {
+class Mhc final : public residual::TokenOperation<Descriptor, kiln_mhc_args, Tiles> {
  public:
   using TokenOperation::TokenOperation;
 
   [[nodiscard]] int template_version() const override { return 1; }
 
-  [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
-                                                const Target& target) const override {
-    const Tiles tiles = legal_tiles(config, target);
+  [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
+                                            const Target& /*target*/) const override {
+    WorkspaceCarver carver(0);
+    carver.take<float>(limits.max_tokens * slices_of(parsed(), kLeastSliceWarps) * kPartialFloats);
+    return carver.bytes();
+  }
+
+ private:
+  [[nodiscard]] std::vector<Tiles> guesses(residual::TokenBucket bucket,
+                                           const Target& target) const override {
+    return guess_tiles(parsed(), bucket, target);
+  }
+
+  [[nodiscard]] const char* flaw_of(const Tiles& tiles, const Target& target) const override {
+    return tile_flaw(tiles, target);
+  }
+
+  [[nodiscard]] std::vector<KernelSpec> kernels_for(const Tiles& tiles,
+                                                    const Target& /*target*/) const override {
     const Constant hidden{"kHidden", parsed().hidden};
     const Constant single_pass{"kSinglePass", parsed().single_pass};
     return {{.entry = "mhc_update",
@@ -103,35 +119,17 @@ class Mhc final : public residual::TokenOperation<Descriptor, kiln_mhc_args> {
                            {"kTokenLanes", tiles.token_lanes}}}};
   }
 
-  [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
-                                                   std::span<const Kernel> loaded,
-                                                   const Target& target) const override {
-    return std::make_unique<MhcLauncher>(parsed(), legal_tiles(config, target), loaded, target);
-  }
-
-  [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
-                                            const Target& /*target*/) const override {
-    WorkspaceCarver carver(0);
-    carver.take<float>(limits.max_tokens * slices_of(parsed(), kLeastSliceWarps) * kPartialFloats);
-    return carver.bytes();
-  }
-
- private:
-  [[nodiscard]] std::vector<Config> guesses(residual::TokenBucket bucket,
-                                            const Target& target) const override {
-    std::vector<Config> configs;
-    for (const Tiles& tiles : guess_tiles(parsed(), bucket, target)) {
-      configs.push_back(to_config(tiles));
-    }
-    return configs;
+  [[nodiscard]] std::unique_ptr<Launcher> launcher_for(const Tiles& tiles,
+                                                       std::span<const Kernel> loaded,
+                                                       const Target& target) const override {
+    return std::make_unique<MhcLauncher>(parsed(), tiles, loaded, target);
   }
 };
 
 }  // namespace
 
 std::unique_ptr<Operation> make_operation(const Json& descriptor) {
-  const Descriptor parsed = parse_descriptor(descriptor);
-  return std::make_unique<Mhc>(parsed, canonical_json(parsed));
+  return std::make_unique<Mhc>(parse_descriptor(descriptor), tile_fields());
 }
 
 }  // namespace kiln::mhc

@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "ops/resources.h"
-#include "ops/tile_fields.h"
 
 namespace kiln::mhc {
 namespace {
@@ -27,22 +26,13 @@ bool fits(const Tiles& tiles, const Target& target) {
 
 }  // namespace
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
+std::span<const TileField<Tiles>> tile_fields() { return kTileFields; }
 
-Tiles legal_tiles(const Config& config, const Target& target) {
-  const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
+const char* tile_flaw(const Tiles& tiles, const Target& target) {
   if (!std::has_single_bit(static_cast<unsigned>(tiles.token_lanes))) {
-    fail(KILN_INVALID_ARGUMENT, "the config is illegal: token_lanes must be 8, 16 or 32");
+    return "token_lanes must be 8, 16 or 32";
   }
-  if (!fits(tiles, target)) {
-    fail(KILN_INVALID_ARGUMENT, "the config is illegal: its stages exceed the shared memory");
-  }
-  return tiles;
+  return fits(tiles, target) ? nullptr : "its stages exceed the shared memory";
 }
 
 std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBucket bucket,

@@ -4,6 +4,7 @@
 
 #include "mhc/params.h"
 #include "ops/mhc/descriptor.h"
+#include "ops/tile_fields.h"
 
 namespace kiln::mhc {
 
@@ -22,10 +23,10 @@ struct Tiles {
   [[nodiscard]] SliceLayout layout() const { return {32 * slice_warps, stages}; }
 };
 
-Config to_config(const Tiles& tiles);
+std::span<const TileField<Tiles>> tile_fields();
 
-// Throws KILN_INVALID_ARGUMENT if the config is not legal.
-Tiles legal_tiles(const Config& config, const Target& target);
+// Null if the tiles are legal.
+const char* tile_flaw(const Tiles& tiles, const Target& target);
 
 std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBucket bucket,
                                const Target& target);

@@ -4,16 +4,18 @@
 #include <utility>
 
 #include "ops/residual/common.h"
+#include "ops/tile_fields.h"
 
 namespace kiln::residual {
 
-// The part of an Operation that is the same for all residual families. `validate_arguments` is
-// found in the descriptor's namespace.
-template <typename Descriptor, typename Args>
+// The part of an Operation that is the same for all residual families, which see only legal Tiles
+// and never a Config. `canonical_json` and `validate_arguments` are found in the descriptor's
+// namespace.
+template <typename Descriptor, typename Args, typename Tiles>
 class TokenOperation : public Operation {
  public:
-  TokenOperation(const Descriptor& parsed, Json canonical)
-      : parsed_(parsed), canonical_(std::move(canonical)) {}
+  TokenOperation(const Descriptor& parsed, std::span<const TileField<Tiles>> fields)
+      : parsed_(parsed), canonical_(canonical_json(parsed)), fields_(fields) {}
 
   [[nodiscard]] const Json& descriptor() const final { return canonical_; }
 
@@ -31,21 +33,66 @@ class TokenOperation : public Operation {
   [[nodiscard]] std::vector<Config> candidates(std::size_t bucket,
                                                const Target& target) const final {
     std::vector<Config> distinct;
-    for (Config& config : guesses(static_cast<TokenBucket>(bucket), target)) {
+    for (const Tiles& tiles : guesses(static_cast<TokenBucket>(bucket), target)) {
+      if (flaw_of(tiles, target) != nullptr) continue;
+      Config config = to_config(tiles);
       if (std::ranges::count(distinct, config) == 0) distinct.push_back(std::move(config));
     }
     return distinct;
+  }
+
+  [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
+                                                const Target& target) const final {
+    return kernels_for(legal_tiles(config, target), target);
+  }
+
+  [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
+                                                   std::span<const Kernel> loaded,
+                                                   const Target& target) const final {
+    return launcher_for(legal_tiles(config, target), loaded, target);
+  }
+
+  [[nodiscard]] std::size_t workspace_bytes(const Limits& /*limits*/,
+                                            const Target& /*target*/) const override {
+    return 0;
   }
 
  protected:
   [[nodiscard]] const Descriptor& parsed() const { return parsed_; }
 
  private:
-  [[nodiscard]] virtual std::vector<Config> guesses(TokenBucket bucket,
-                                                    const Target& target) const = 0;
+  // Best first. Those with a flaw are dropped, and one must have none.
+  [[nodiscard]] virtual std::vector<Tiles> guesses(TokenBucket bucket,
+                                                   const Target& target) const = 0;
+
+  // Null if the tiles are legal.
+  [[nodiscard]] virtual const char* flaw_of(const Tiles& tiles, const Target& target) const = 0;
+
+  [[nodiscard]] virtual std::vector<KernelSpec> kernels_for(const Tiles& tiles,
+                                                            const Target& target) const = 0;
+
+  [[nodiscard]] virtual std::unique_ptr<Launcher> launcher_for(const Tiles& tiles,
+                                                               std::span<const Kernel> loaded,
+                                                               const Target& target) const = 0;
+
+  [[nodiscard]] Config to_config(const Tiles& tiles) const {
+    Config config;
+    write_tiles<Tiles>(tiles, fields_, "", config);
+    return config;
+  }
+
+  [[nodiscard]] Tiles legal_tiles(const Config& config, const Target& target) const {
+    const auto tiles = read_tiles<Tiles>(config, fields_, "");
+    refuse_unknown_fields(config, to_config(tiles));
+    if (const char* flaw = flaw_of(tiles, target)) {
+      fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
+    }
+    return tiles;
+  }
 
   Descriptor parsed_;
   Json canonical_;
+  std::span<const TileField<Tiles>> fields_;
 };
 
 }  // namespace kiln::residual
