@@ -116,8 +116,6 @@ KILN_DEVICE void add_sources(Average& average, RowTeam& team, const MergeParams&
     prefetch_blocks(params, token, kFirst ? next : next + kPrefetchRows - kSourcesInFlight,
                     kFirst ? kPrefetchRows : kSourcesInFlight);
   }
-  const bool summarized = kFirst && params.block_logit.data != nullptr;
-  const float summary_logit = summarized ? *params.block_logit.at(token) : 0;
   if (adds) sources.add_y(y, params, token);
 
   const float in_lanes = sources.logits(team, params);
@@ -127,12 +125,10 @@ KILN_DEVICE void add_sources(Average& average, RowTeam& team, const MergeParams&
     const float logit = from_lane(in_lanes, 2 * s);
     logits[s] = first + s <= params.block_count ? logit : minus_infinity();
   }
-  if (summarized) logits[1] = summary_logit;
   average.add(sources, logits);
 }
 
 KILN_DEVICE void merge(const MergeParams& params) {
-  static_assert(kSourcesInFlight >= 2, "a summary is loaded with the running sum");
   RowTeam team;
   join_kernel_chain();
   if (blockIdx.x < kClusterBlocks) prefetch_norm_weight<kHidden>(params.norm_weight);

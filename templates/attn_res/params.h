@@ -11,8 +11,8 @@ using residual::Rows;
 struct MergeParams {
   ElementRows prefix;
   ElementRows y;
-  ElementRows blocks;       // or the summary, as one block
-  Rows<float> block_logit;  // the summary's LSE; without it, logits come from the query
+  ElementRows blocks;  // or the summary
+  Rows<float> summary_lse;
   const float* query;
   const unsigned short* norm_weight;
   ElementRows out;

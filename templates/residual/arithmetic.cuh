@@ -67,6 +67,12 @@ KILN_DEVICE Chunk scaled(float factor, Chunk chunk) {
   return chunk;
 }
 
+KILN_DEVICE Chunk product(Chunk a, const Chunk& b) {
+#pragma unroll
+  for (int i = 0; i < kChunkElements; ++i) a.values[i] *= b.values[i];
+  return a;
+}
+
 // Adds up the lanes whose indices differ only in the bits from kFrom to below kTo.
 template <int kFrom, int kTo = 32>
 KILN_DEVICE float sum_lanes(float value) {

@@ -19,9 +19,7 @@ KILN_DEVICE void store_normalized(Team<kWidth, kBlocks>& team, Chunk (&row)[kChu
     const float factor = inverse_rms<kWidth>(team.sum(squares), eps);
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const Chunk factors = scaled(factor, unpack_chunk(weights[i]));
-#pragma unroll
-      for (int j = 0; j < kChunkElements; ++j) row[i].values[j] *= factors.values[j];
+      row[i] = product(row[i], scaled(factor, unpack_chunk(weights[i])));
     }
   }
 #pragma unroll

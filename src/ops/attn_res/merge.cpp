@@ -27,32 +27,34 @@ constexpr std::array<TileField<Tiles>, 5> kTileFields = {{
 
 class MergeLauncher final : public Launcher {
  public:
-  MergeLauncher(const Kernel& kernel, int cluster_blocks, double eps)
-      : kernel_(kernel), cluster_blocks_(cluster_blocks), eps_(static_cast<float>(eps)) {}
+  MergeLauncher(std::span<const Kernel> loaded, int cluster_blocks, double eps)
+      : merge_(loaded[0]),
+        summarized_(loaded[1]),
+        cluster_blocks_(cluster_blocks),
+        eps_(static_cast<float>(eps)) {}
 
   void launch(const void* untyped, CUdeviceptr /*workspace*/, const Stream& stream) const override {
     const auto& args = *static_cast<const kiln_attn_res_args*>(untyped);
     const std::int64_t tokens = args.prefix->shape[0];
     if (tokens == 0) return;
-    MergeParams params{.prefix = rows_of(args.prefix),
-                       .y = rows_of(args.y),
-                       .blocks = rows_of(args.summary),
-                       .block_logit = rows_of<float>(args.summary_lse),
-                       .query = data_or_null<float>(args.query),
-                       .norm_weight = data_or_null(args.norm_weight),
-                       .out = rows_of(args.out),
-                       .block_count = args.summary != nullptr ? 1 : 0,
-                       .restart = args.restart == 1,
-                       .eps = eps_};
-    if (args.blocks != nullptr) {
-      params.blocks = rows_of(args.blocks);
-      params.block_count = static_cast<int>(args.blocks->shape[1]);
-    }
-    kernel_.launch(static_cast<unsigned>(tokens * cluster_blocks_), &params, stream);
+    const bool summarized = args.summary != nullptr;
+    const MergeParams params{
+        .prefix = rows_of(args.prefix),
+        .y = rows_of(args.y),
+        .blocks = rows_of(summarized ? args.summary : args.blocks),
+        .summary_lse = rows_of<float>(args.summary_lse),
+        .query = data_or_null<float>(args.query),
+        .norm_weight = data_or_null(args.norm_weight),
+        .out = rows_of(args.out),
+        .block_count = args.blocks != nullptr ? static_cast<int>(args.blocks->shape[1]) : 0,
+        .restart = args.restart == 1,
+        .eps = eps_};
+    const Kernel& kernel = summarized ? summarized_ : merge_;
+    kernel.launch(static_cast<unsigned>(tokens * cluster_blocks_), &params, stream);
   }
 
  private:
-  Kernel kernel_;
+  Kernel merge_, summarized_;
   int cluster_blocks_;
   float eps_;
 };
@@ -61,7 +63,7 @@ class Merge final : public residual::TokenOperation<Descriptor, kiln_attn_res_ar
  public:
   using TokenOperation::TokenOperation;
 
-  [[nodiscard]] int template_version() const override { return 1; }
+  [[nodiscard]] int template_version() const override { return 2; }
 
  private:
   [[nodiscard]] const char* flaw_of(const Tiles& tiles, const Target& target) const override {
@@ -70,15 +72,16 @@ class Merge final : public residual::TokenOperation<Descriptor, kiln_attn_res_ar
 
   [[nodiscard]] std::vector<KernelSpec> kernels_for(const Tiles& tiles,
                                                     const Target& /*target*/) const override {
-    return {team_kernel(
-        "merge", parsed(), tiles,
-        {{"kSourcesInFlight", tiles.sources_in_flight}, {"kPrefetchRows", tiles.prefetch_rows}})};
+    return {team_kernel("merge", parsed(), tiles,
+                        {{"kSourcesInFlight", tiles.sources_in_flight},
+                         {"kPrefetchRows", tiles.prefetch_rows}}),
+            team_kernel("summarized", parsed(), tiles, {})};
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher_for(const Tiles& tiles,
                                                        std::span<const Kernel> loaded,
                                                        const Target& /*target*/) const override {
-    return std::make_unique<MergeLauncher>(loaded.front(), tiles.cluster_blocks, parsed().norm_eps);
+    return std::make_unique<MergeLauncher>(loaded, tiles.cluster_blocks, parsed().norm_eps);
   }
 
   [[nodiscard]] std::vector<Tiles> guesses(residual::TokenBucket bucket,
