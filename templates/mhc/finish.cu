@@ -1,8 +1,8 @@
 // Adds up the slices' partial sums, in a fixed order. The first blocks turn them into coefficients.
 // Each of the others writes one token's `out`, which needs only `pre` and so never waits for
-// Sinkhorn.
+// Sinkhorn. Where the first kernel normalises `out`, each instead does what one of its blocks left.
 #include "mhc/cast.cuh"
-#include "mhc/params.h"
+#include "mhc/out_norm.cuh"
 #include "mhc/sinkhorn.cuh"
 #include "residual/norm.cuh"
 
@@ -37,7 +37,7 @@ KILN_DEVICE float4 gates(float4 logits, float factor, float offset) {
 template <int kLanes>
 KILN_DEVICE float4 sum_partials(const Params& params, i64 token) {
   constexpr int kSpacing = kLanes / 8;
-  constexpr int kBatch = kLanes / 2;  // loads in flight
+  constexpr int kBatch = kSinglePass && kLanes < 16 ? 8 : kLanes / 2;  // loads in flight
   const int quad = min(lane_index() % 8, kSquaresQuad);
   const float4* partials =
       reinterpret_cast<const float4*>(params.partials) + token * kSlices * kQuads;
@@ -142,10 +142,33 @@ KILN_DEVICE void load_mixed(Chunk (&row)[RowTeam::kChunks], const Params& params
   }
 }
 
+// Usually there is nothing left.
+KILN_DEVICE void normalize_rest(const Params& params) {
+  const int block = blockIdx.x - params.coefficient_blocks;
+  const int spacing = (gridDim.x - params.coefficient_blocks) / kSlices;
+  const int first_column = block % kSlices * kSliceColumns;
+  const int end = min(first_column + kSliceColumns, kHidden);
+  join_kernel_chain();
+#pragma unroll 1
+  for (int step = params.first_steps_left[block] + threadIdx.x / 32 * spacing;
+       step * kStepTokens < params.tokens; step += kThreads / 32 * spacing) {
+    float factor;
+    read_inverse_rms(factor, params, step);
+    const int token = step * kStepTokens + lane_index() / 4;
+#pragma unroll 1
+    for (int column = first_column + lane_index() % 4 * kChunkElements;
+         column < end && token < params.tokens; column += kPieceColumns) {
+      uint4& chunk = *reinterpret_cast<uint4*>(params.out.at(token) + column);
+      chunk = normalized(chunk, factor, load_chunk_if(true, params.norm_weight + column));
+    }
+  }
+}
+
 // Without a count of blocks, ptxas saves registers by waiting for each load in turn.
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     mhc_finish(const __grid_constant__ Params params) {
   if (blockIdx.x < params.coefficient_blocks) return write_coefficients(params);
+  if (kSinglePass && params.out_squares != nullptr) return normalize_rest(params);
   // From the back, where L2 still holds what the first kernel wrote.
   const int token = gridDim.x - 1 - blockIdx.x;
   if (token == params.tokens - 1) prefetch_norm_weight<kHidden>(params.norm_weight);

@@ -31,6 +31,7 @@ struct Projection {
 struct StepSums {
   SplitSums logits[kLogitTiles];
   float squares = 0;
+  float out_squares = 0;
 
   KILN_DEVICE void add(const Projection& projection, int stream, uint4 bits) {
 #pragma unroll
@@ -47,6 +48,8 @@ struct StepSums {
 #pragma unroll
       for (int i = 0; i < 2; ++i) partials[2 * q + i][8 * tile + g] = logits[tile].total(i);
     }
-    partials[g][kLogits + q] = sum_lanes<1, 4>(squares);
+    const float of_streams = sum_lanes<1, 4>(squares);
+    const float of_out = kNormSteps > 0 ? sum_lanes<1, 4>(out_squares) : 0;
+    partials[g][kLogits + q] = q == 0 ? of_streams : of_out;
   }
 };

@@ -1,26 +1,16 @@
 // Updates the streams and projects them, in one pass. A block keeps one slice of the columns, whose
 // weights never move again, and goes through the tokens eight at a time. It leaves partial sums for
-// the second kernel. Under kSinglePass it also mixes the new streams into `out`.
+// the second kernel. Under kSinglePass it also mixes the new streams into `out`, and with
+// kNormSteps it normalises that.
+#include "mhc/held_rows.cuh"
 #include "mhc/projection.cuh"
 
-constexpr SliceLayout kLayout{kThreads, kStages};
-constexpr int kSlices = ceil_div(kHidden, kThreads);
-constexpr int kWarps = kThreads / 32;
 constexpr int kCoefficientChunks = kLogits / 4;  // comb's four rows, post, pre
-static_assert(kLayout.bytes() == kSharedBytes && kThreads >= 64);
 
 using WarpPartials = float[kWarps][kStepTokens][kPartialFloats];
 
 KILN_DEVICE WarpPartials& warp_partials(int turn) {
-  return reinterpret_cast<WarpPartials*>(dynamic_shared +
-                                         kStages * kLayout.stage_bytes())[turn % 2];
-}
-
-KILN_DEVICE int first_column() { return blockIdx.x % kSlices * kThreads; }
-
-// Blocks of one slice take steps in turn, so that the whole grid moves from front to back.
-KILN_DEVICE int first_token(int turn) {
-  return (blockIdx.x / kSlices + turn * (gridDim.x / kSlices)) * kStepTokens;
+  return reinterpret_cast<WarpPartials*>(dynamic_shared + kLayout.warp_partials())[turn % 2];
 }
 
 KILN_DEVICE u32 stage_address(int turn) {
@@ -71,25 +61,6 @@ KILN_DEVICE void load_step(const Params& params, int turn) {
   commit_copies();
 }
 
-// `rows` holds the new streams, and their mix.
-KILN_DEVICE void store_rows(const Params& params, const uint4 (&rows)[kStreams + 1], int token,
-                            int column, bool exists) {
-#pragma unroll
-  for (int stream = 0; stream < kStreams; ++stream) {
-    const bool wanted = exists && params.y.data != nullptr;
-    Element* target = params.streams.at(token, stream) + column;
-    if constexpr (kEvictStores) {
-      store_passing_chunk_if(wanted, target, rows[stream]);
-    } else {
-      store_chunk_if(wanted, target, rows[stream]);
-    }
-  }
-  if constexpr (kSinglePass) {
-    store_chunk_if(exists && params.out.data != nullptr, params.out.at(token) + column,
-                   rows[kStreams]);
-  }
-}
-
 KILN_DEVICE void read_rows(uint4 (&rows)[kStreams + 1], u32 address) {
 #pragma unroll
   for (int row = 0; row <= kStreams; ++row) {
@@ -123,27 +94,37 @@ KILN_DEVICE void update_streams(uint4 (&rows)[kStreams + 1], int turn) {
   for (int stream = 0; stream < kStreams; ++stream) rows[stream] = pack_chunk(updated[stream]);
 }
 
-KILN_DEVICE void run_step(const Params& params, const Projection& projection, int turn,
-                          int column) {
-  const int token = first_token(turn) + lane_index() / 4;
-  const bool exists = token < params.tokens && column < kHidden;
-  const u32 address = stage_address(turn) + lane_index() / 4 * kLayout.token_bytes() +
-                      2 * (column - first_column());
-  uint4 rows[kStreams + 1];
-  read_rows(rows, address);
-  if (params.y.data != nullptr) update_streams(rows, turn);
-  if constexpr (kSinglePass) {
-    const Coefficients pre(turn, kCoefficientChunks - 1);
-    Chunk mixed{};
+KILN_DEVICE uint4 mix(const uint4 (&rows)[kStreams + 1], int turn) {
+  const Coefficients pre(turn, kCoefficientChunks - 1);
+  Chunk mixed{};
 #pragma unroll
-    for (int stream = 0; stream < kStreams; ++stream) {
-      add_scaled(mixed, pre.of_stream[stream], unpack_chunk(rows[stream]));
-    }
-    rows[kStreams] = pack_chunk(mixed);
+  for (int stream = 0; stream < kStreams; ++stream) {
+    add_scaled(mixed, pre.of_stream[stream], unpack_chunk(rows[stream]));
   }
-  store_rows(params, rows, token, column, exists);
-  if (params.weight_rows == 0) return;
+  return pack_chunk(mixed);
+}
+
+KILN_DEVICE void run_step(const Params& params, const Projection& projection, const HeldRows& out,
+                          int turn) {
+  const int token = first_token(turn) + lane_index() / 4;
+  const int column = lane_column();
+  const bool updates = params.y.data != nullptr;
+  uint4 rows[kStreams + 1];
+  read_rows(rows, stage_address(turn) + lane_index() / 4 * kLayout.token_bytes() +
+                      2 * (column - first_column()));
+  if (updates) update_streams(rows, turn);
+#pragma unroll
+  for (int stream = 0; stream < kStreams; ++stream) {
+    store_row_chunk_if(updates && token < params.tokens && column < kHidden,
+                       params.streams.at(token, stream) + column, rows[stream]);
+  }
   StepSums sums;
+  if constexpr (kSinglePass) {
+    const uint4 mixed = mix(rows, turn);
+    out.put(params, turn, mixed);
+    add_dot(sums.out_squares, unpack_chunk(mixed), unpack_chunk(mixed));
+  }
+  if (params.weight_rows == 0) return;
 #pragma unroll
   for (int stream = 0; stream < kStreams; ++stream) sums.add(projection, stream, rows[stream]);
   sums.store(warp_partials(turn)[threadIdx.x / 32]);
@@ -155,31 +136,40 @@ KILN_DEVICE void store_partials(const Params& params, int turn) {
   const int index = kThreads - 1 - threadIdx.x;
   const int slot = index / kQuads, quad = index % kQuads;
   const i64 token = first_token(turn) + slot;
-  if (slot >= kStepTokens || token >= params.tokens || params.weight_rows == 0) return;
+  if (slot >= kStepTokens || params.weight_rows == 0) return;
   float4 sum{};
 #pragma unroll
   for (const auto& of_warp : warp_partials(turn)) {
     add_to(sum, reinterpret_cast<const float4*>(of_warp[slot])[quad]);
   }
+  if (kNormSteps > 0 && quad == kQuads - 1 && params.out_squares != nullptr) {
+    publish_squares(out_squares_of(params, step_of(turn), blockIdx.x % kSlices, slot), sum.y);
+  }
+  if (token >= params.tokens) return;
   reinterpret_cast<float4*>(
       params.partials)[(token * kSlices + blockIdx.x % kSlices) * kQuads + quad] = sum;
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     mhc_update(const __grid_constant__ Params params) {
-  join_kernel_chain();
+  const bool follows_clear = kNormSteps > 0 && params.out_squares != nullptr;
+  if (!follows_clear) join_kernel_chain();
 #pragma unroll 1
   for (int turn = 0; turn < kStages - 1; ++turn) load_step(params, turn);
-  const int column = first_column() + threadIdx.x / 32 * 32 + lane_index() % 4 * kChunkElements;
-  const Projection projection(params, column);
+  const Projection projection(params, lane_column());
+  if (follows_clear) join_kernel_chain();
 
+  HeldRows out(params);
 #pragma unroll 1
   for (int turn = 0;; ++turn) {
     wait_for_copies<kStages - 2>();
     __syncthreads();
     load_step(params, turn + kStages - 1);
     if (turn > 0) store_partials(params, turn - 1);
-    if (first_token(turn) >= params.tokens) break;
-    run_step(params, projection, turn, column);
+    const bool done = first_token(turn) >= params.tokens;
+    out.release(params, turn, done);
+    if (done) break;
+    run_step(params, projection, out, turn);
   }
+  out.report(params);
 }

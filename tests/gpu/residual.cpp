@@ -120,6 +120,21 @@ TEST_CASE_METHOD(ResidualFixture, "every mhc candidate is right", "[residual][mh
   check_out_may_be_y<kiln_mhc_args>(kSinglePassMhc);
 }
 
+TEST_CASE_METHOD(ResidualFixture, "mhc's second kernel normalises what the first gives up",
+                 "[residual][mhc]") {
+  const Json workload = reference::token_workload("2501-tokens", 2501);
+  Subject impatient = subject_for(Json::parse(kSinglePassMhc), workload);
+  const Config guess = impatient.configs.front();
+  impatient.configs.clear();
+  // Every block gives up at once, or those that are ahead do so on their way.
+  for (const int patience : {0, 1}) {
+    impatient.configs.push_back(guess);
+    impatient.configs.back().update({{"patience", patience}, {"norm_steps", 2}, {"norm_lag", 1}});
+  }
+  compile({impatient});
+  check_configs(impatient, {workload});
+}
+
 TEST_CASE_METHOD(ResidualFixture, "every hyper_connection candidate is right",
                  "[residual][hyper_connection][edges]") {
   check_edges({kHyperConnection,
