@@ -54,8 +54,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (!exists || lane != 0) return;
   if (quad < kRank / 4) {
     u32* pairs = params.activations + token * (kRank / 2);
-    pairs[place_of_pair(2 * quad)] = pack(silu(x.x), silu(x.y));
-    pairs[place_of_pair(2 * quad + 1)] = pack(silu(x.z), silu(x.w));
+    pairs[place_of_pair(2 * quad)] = activate_pair(x.x, x.y);
+    pairs[place_of_pair(2 * quad + 1)] = activate_pair(x.z, x.w);
   } else {
     reinterpret_cast<float4*>(params.factors)[token] = {factors[0], factors[1], factors[2],
                                                         factors[3]};

@@ -59,7 +59,7 @@ struct Tokens : TokenRows<kPasses, kCopyRows> {
     for (int pass = 0; pass < kPasses; ++pass) {
       streams[pass] = combine(streams[pass], inject[pass], y[pass]);
       store_shared(token_panel(step) + offset(pass),
-                   weigh(streams[pass], norm_weight, params.norm_offset, squares[pass]));
+                   weigh(streams[pass], norm_weight, squares[pass]));
     }
     store_streams(params, task, step, streams);
   }

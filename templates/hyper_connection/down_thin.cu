@@ -59,17 +59,13 @@ struct Sums {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         multiply_piece(outputs[tile], weights[i],
-                       weigh(combine(streams[i], inject, y[i]), norm_weight[i], params.norm_offset,
-                             squares[tile]));
+                       weigh(combine(streams[i], inject, y[i]), norm_weight[i], squares[tile]));
       }
     }
   }
 };
 
-// A token's outputs, and then its squares.
-using WarpSums = float[kThinTokens][kThinOutputs + 1];
-
-KILN_DEVICE void store_warp_sums(WarpSums& shared, const Sums& sums) {
+KILN_DEVICE void store_warp_sums(WarpSums<kThinTokens>& shared, const Sums& sums) {
   const int g = lane_index() / 4, q = lane_index() % 4;
 #pragma unroll
   for (int tile = 0; tile < kTokenTiles; ++tile) {
@@ -85,7 +81,7 @@ KILN_DEVICE void store_warp_sums(WarpSums& shared, const Sums& sums) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hyper_connection_down_thin(const __grid_constant__ Params params) {
   static_assert(kThreads >= kThinTokens * kThinOutputs);
-  __shared__ WarpSums of_warps[kWarps];
+  __shared__ WarpSums<kThinTokens> of_warps[kWarps];
   const Task task;
   join_kernel_chain();
 
@@ -102,17 +98,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   store_warp_sums(of_warps[threadIdx.x / 32], sums);
   __syncthreads();
 
-  if (!stores) return;
-  float sum = 0, squares = 0;
-#pragma unroll
-  for (const WarpSums& of_warp : of_warps) {
-    sum += of_warp[slot][row];
-    squares += of_warp[slot][kThinOutputs];
-  }
-  const float factor = inverse_rms<kHidden>(squares, params.norm_eps) / kStreams;
   const int place = task.first_output + row;
-  if (place > kFactorPlace + 1) return;
-  partials_of(params, token, task.stream)[place] = place < kFactorPlace    ? sum * factor
-                                                   : place == kFactorPlace ? factor
-                                                                           : inject;
+  if (!stores || place >= kOutputs) return;
+  partials_of(params, token, task.stream)[place] =
+      add_up(of_warps, slot, row, place, inject, params.norm_eps);
 }

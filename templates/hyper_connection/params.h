@@ -20,6 +20,16 @@ constexpr int kExtraOutputs = 8;
 constexpr int kThinTokens = 16;
 constexpr int kThinOutputs = 16;
 
+// A block of the bulk down projection takes all tokens, so many at a time.
+constexpr int kGroupTokens = 8;
+
+// Of rows in shared memory: an odd multiple of 64, so that a quarter warp's two lie in different
+// banks.
+constexpr int row_pitch(int elements) { return 2 * elements + 64; }
+
+// Of each stage of tokens, beside its two panels: 64 of the norm's weights for each.
+constexpr int kStageNormBytes = 2 * kStepColumns * 2;
+
 struct Params {
   ElementRows streams;
   ElementRows y;
@@ -39,7 +49,6 @@ struct Params {
   int splits;       // blocks that share a stream in the down projection
   int split_steps;  // that each takes
   int groups;       // blocks that share a token in the up projection
-  float norm_offset;
   float norm_eps;
 };
 
@@ -49,6 +58,7 @@ struct TmaParams {
   TensorMap down_weight;
   TensorMap inject_weight;
   TensorMap up_weight;
+  TensorMap activations;
   Params plain;
 };
 

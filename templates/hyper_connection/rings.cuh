@@ -2,9 +2,11 @@
 // panels of tokens, so that neither waits for the other's consumers.
 #pragma once
 
-#include "common/tma.cuh"
 #include "hyper_connection/params.h"
 #include "hyper_connection/tile.cuh"
+#include "residual/bulk_copy.cuh"
+
+using namespace kiln::hyper_connection;
 
 constexpr int kConsumerWarps = kTileTokens / 16;
 static_assert(kThreads == 32 * kConsumerWarps + 128);
@@ -13,7 +15,8 @@ template <int kWeightStageBytes>
 struct Rings {
   static constexpr int kTokenStageBytes = 2 * kTokenPanelBytes;
   static constexpr u32 kTokensStart = kWeightStages * kWeightStageBytes;
-  static constexpr u32 kBarriersStart = kTokensStart + kTokenStages * kTokenStageBytes;
+  static constexpr u32 kNormsStart = kTokensStart + kTokenStages * kTokenStageBytes;
+  static constexpr u32 kBarriersStart = kNormsStart + kTokenStages * kStageNormBytes;
   static_assert(kBarriersStart + 16 * (kWeightStages + kTokenStages) == kSharedBytes);
 
   Ring<kWeightStages> weights{kSharedBase + kBarriersStart};
@@ -34,6 +37,22 @@ struct Rings {
     return kSharedBase + kTokensStart + tokens.stage * kTokenStageBytes + panel * kTokenPanelBytes;
   }
 
+  KILN_DEVICE u32 norm_row(int panel) const {
+    return kSharedBase + kNormsStart + tokens.stage * kStageNormBytes + panel * kPanelRowBytes;
+  }
+
+  KILN_DEVICE void load_norm_weights(int panel, const Element* source) const {
+    copy_bytes(norm_row(panel), source, kPanelRowBytes, tokens.full());
+  }
+
+  // The lane's pair of each eight columns.
+  KILN_DEVICE void read_norm_weights(u32 (&pairs)[8], int panel) const {
+#pragma unroll
+    for (int first = 0; first < 8; first += 4) {
+      load_matrices(pairs + first, norm_row(panel) + 16 * (first + lane_index() / 8));
+    }
+  }
+
   // Two boxes, `spacing` rows apart in the weight. Multicasting them to a pair of blocks was 1%
   // slower on an H100.
   KILN_DEVICE void load_weights(const TensorMap& map, int box_rows, int column, int row,
@@ -45,11 +64,15 @@ struct Rings {
     }
   }
 
+  KILN_DEVICE void release_read_tokens() {
+    __syncwarp();
+    tokens.release();
+  }
+
   // For a warp that has stored into the stage, which TMA fills next.
   KILN_DEVICE void release_written_tokens() {
     fence_async_proxy();
-    __syncwarp();
-    tokens.release();
+    release_read_tokens();
   }
 };
 

@@ -30,23 +30,21 @@ struct Activations {
   u32 a[kRank / 4];
   float factors[2][kStreams];
 
+  // Without `a`, which comes by set().
   KILN_DEVICE Activations(const Params& params, int first_token) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const i64 token = min(first_token + 8 * half, params.tokens - 1);
-      const auto* chunks = reinterpret_cast<const uint4*>(params.activations + token * (kRank / 2));
-#pragma unroll
-      for (int i = 0; i < kRank / 32; ++i) {
-        const uint4 bits = chunks[4 * i + lane_index() % 4];
-        a[8 * i + half] = bits.x;
-        a[8 * i + 2 + half] = bits.y;
-        a[8 * i + 4 + half] = bits.z;
-        a[8 * i + 6 + half] = bits.w;
-      }
-#pragma unroll
-      for (int s = 0; s < kStreams; ++s) {
-        factors[half][s] = params.factors[token * kStreams + s];
-      }
+      const float4 four = reinterpret_cast<const float4*>(params.factors)[token];
+      memcpy(factors[half], &four, sizeof four);
     }
+  }
+
+  // `bits` is the lane's chunk of 32 activations of one of its tokens.
+  KILN_DEVICE void set(int piece, int half, uint4 bits) {
+    a[8 * piece + half] = bits.x;
+    a[8 * piece + 2 + half] = bits.y;
+    a[8 * piece + 4 + half] = bits.z;
+    a[8 * piece + 6 + half] = bits.w;
   }
 };

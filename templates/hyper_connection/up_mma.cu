@@ -58,7 +58,7 @@ struct Epilogue {
     }
   }
 
-  KILN_DEVICE Pairs mix(const float* logits, const float* factors, int half, float offset) const {
+  KILN_DEVICE Pairs mix(const float* logits, const float* factors, int half) const {
     Pairs mixed;
 #pragma unroll
     for (int pair = 0; pair < kLanePairs; ++pair) {
@@ -67,7 +67,7 @@ struct Epilogue {
       for (int s = 0; s < kStreams; ++s) {
         const float* logit = logits + 4 * (s * kLanePairs + pair) + 2 * half;
         add_gated(sum, {logit[0], logit[1]}, streams[half][s].bits[pair], norm_weight[s].bits[pair],
-                  offset, factors[s]);
+                  factors[s]);
       }
       mixed.bits[pair] = pack(sum.x, sum.y);
     }
@@ -75,12 +75,26 @@ struct Epilogue {
   }
 };
 
+KILN_DEVICE Activations load_activations(const Params& params, const Task& task) {
+  Activations activations(params, task.token(0));
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const i64 token = min(task.token(half), params.tokens - 1);
+    const auto* chunks = reinterpret_cast<const uint4*>(params.activations + token * (kRank / 2));
+#pragma unroll
+    for (int piece = 0; piece < kRank / kPieceColumns; ++piece) {
+      activations.set(piece, half, chunks[4 * piece + lane_index() % 4]);
+    }
+  }
+  return activations;
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hyper_connection_up_mma(const __grid_constant__ Params params) {
   const Task task(params);
   copy_weights(params, task, 0);
   join_kernel_chain();
-  const Activations activations(params, task.token(0));
+  const Activations activations = load_activations(params, task);
 
 #pragma unroll 1
   for (int step = 0; step < task.steps; ++step) {
@@ -97,7 +111,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Pairs mixed = epilogue.mix(logits, activations.factors[half], half, params.norm_offset);
+      const Pairs mixed = epilogue.mix(logits, activations.factors[half], half);
       if (task.token(half) < params.tokens) {
         *reinterpret_cast<Pairs*>(params.out.at(task.token(half)) + column) = mixed;
       }

@@ -9,9 +9,11 @@ using Weights = PanelTile<kOutputs>;
 using UpRings = Rings<Weights::kPanelBytes>;
 using Task = UpTask<kPanelElements>;
 
-// Before the wait: see activate.cu.
+// Before the wait: see activate.cu. The activations pass through the first stages.
 KILN_DEVICE void load_weights(const TmaParams& params, UpRings& rings) {
   const Task task(params.plain);
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) rings.weights.advance();
 #pragma unroll 1
   for (int product = 0; product < 2 * task.steps; ++product) {
     const int row = product % 2 * 2 * kHidden + task.column(product / 2);
@@ -27,17 +29,41 @@ KILN_DEVICE void load_weights(const TmaParams& params, UpRings& rings) {
 KILN_DEVICE void load_tokens(const TmaParams& params, UpRings& rings) {
   const Task task(params.plain);
   prefetch_tensor_map(params.streams);
+  prefetch_tensor_map(params.activations);
   wait_for_previous_kernel();
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel, rings.weights.advance()) {
+    rings.weights.full().arrive_expecting(kTokenPanelBytes);
+    tma_load(rings.weight_stage(), params.activations, rings.weights.full(), kEvictNormal,
+             panel * kPanelElements, task.first_token, 0);
+  }
 #pragma unroll 1
   for (int product = 0; product < 2 * task.steps; ++product, rings.tokens.advance()) {
     rings.tokens.wait_until_empty();
     const Barrier full = rings.tokens.full();
-    full.arrive_expecting(UpRings::kTokenStageBytes);
+    full.arrive_expecting(UpRings::kTokenStageBytes + kStageNormBytes);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      tma_load(rings.token_panel(i), params.streams, full, kEvictNormal, task.column(product / 2),
-               product % 2 * 2 + i, task.first_token);
+      const int column = task.column(product / 2), stream = product % 2 * 2 + i;
+      rings.load_norm_weights(i, params.plain.norm_weight + u32(stream * kHidden + column));
+      tma_load(rings.token_panel(i), params.streams, full, kEvictNormal, column, stream,
+               task.first_token);
     }
+  }
+}
+
+KILN_DEVICE void receive(Activations& activations, UpRings& rings) {
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) {
+    rings.weights.wait_until_full();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int half = i % 2, piece = i / 2;
+      const u32 offset = swizzled(accumulator_row() + 8 * half, 4 * piece + lane_index() % 4);
+      activations.set(2 * panel + piece, half, load_shared(rings.weight_stage() + offset));
+    }
+    __syncwarp();
+    rings.weights.release();
   }
 }
 
@@ -88,21 +114,6 @@ KILN_DEVICE void multiply(float* logits, u32* a, UpRings& rings, const Turns& tu
   oldest.release();
 }
 
-struct NormWeights {
-  u32 pairs[2][kLanePairs];
-
-  KILN_DEVICE NormWeights(const Params& params, int first_stream, int column) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const auto* row =
-          reinterpret_cast<const u32*>(params.norm_weight + (first_stream + i) * kHidden + column);
-#pragma unroll
-      for (int pair = 0; pair < kLanePairs; ++pair)
-        pairs[i][pair] = row[4 * pair + lane_index() % 4];
-    }
-  }
-};
-
 // Through the warp's rows of the stage that it has read, so that whole lines leave.
 KILN_DEVICE void store_mixed(const float2 (&mixed)[2 * kLanePairs], UpRings& rings,
                              const Params& params, const Task& task, int column) {
@@ -133,6 +144,7 @@ KILN_DEVICE void mix(const Params& params, UpRings& rings) {
   const Task task(params);
   join_kernel_chain();
   Activations activations(params, task.token(0));
+  receive(activations, rings);
   const Turns turns;
   float logits[kOutputs / 2] = {};
 #pragma unroll 1
@@ -140,24 +152,21 @@ KILN_DEVICE void mix(const Params& params, UpRings& rings) {
     float2 mixed[2 * kLanePairs] = {};  // as ldmatrix orders pairs
 #pragma unroll
     for (int first_stream = 0; first_stream < kStreams; first_stream += 2) {
-      const NormWeights norm(params, first_stream, task.column(step));
       multiply(logits, activations.a, rings, turns);
       rings.tokens.wait_until_full();
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        u32 stream[2 * kLanePairs];
+        u32 stream[2 * kLanePairs], norm_weights[kLanePairs];
+        rings.read_norm_weights(norm_weights, i);
         load_warp_rows(stream, rings.token_panel(i));
 #pragma unroll
         for (int j = 0; j < 2 * kLanePairs; ++j) {
           const float* logit = logits + 4 * kLanePairs * i + 2 * j;
-          add_gated(mixed[j], {logit[0], logit[1]}, stream[j], norm.pairs[i][j / 2],
-                    params.norm_offset, activations.factors[j % 2][first_stream + i]);
+          add_gated(mixed[j], {logit[0], logit[1]}, stream[j], norm_weights[j / 2],
+                    activations.factors[j % 2][first_stream + i]);
         }
       }
-      if (first_stream == 0) {
-        __syncwarp();
-        rings.tokens.release();
-      }
+      if (first_stream == 0) rings.release_read_tokens();
     }
     store_mixed(mixed, rings, params, task, task.column(step));
   }

@@ -81,6 +81,18 @@ TEST_CASE("residual descriptors parse to themselves, and have legal configs", "[
   }
 }
 
+TEST_CASE("Mix copies in bulk only where both projections fit an SM", "[residual]") {
+  const auto down_entry = [](int hidden, const char* arch) {
+    const Json changes = {{"hidden", hidden}, {"rank", 320}};
+    const auto operation = make_residual("hyper_connection", changes.dump().c_str());
+    const Target target = arch_target(arch);
+    return operation->kernels(operation->candidates(0, target).front(), target).at(1).entry;
+  };
+  CHECK(down_entry(2560, "sm_90a") == "hyper_connection_down_bulk");
+  CHECK(down_entry(4096, "sm_90a") == "hyper_connection_down_thin");
+  CHECK(down_entry(2560, "sm_120") == "hyper_connection_down_thin");
+}
+
 TEST_CASE("residual descriptors name what they refuse", "[residual][descriptor]") {
   CHECK_REFUSED(make_residual("attn_res", R"({"hidden": 100})"), unsupported("hidden", "64"));
   CHECK_REFUSED(make_residual("mhc", R"({"hidden": 20480})"), unsupported("hidden", "16384"));

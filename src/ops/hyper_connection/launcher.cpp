@@ -62,14 +62,13 @@ class MixLauncher final : public Launcher {
                   .up_weight = rows_of(args.up_weight),
                   .inject_weight = rows_of(args.inject_weight),
                   .tokens = static_cast<int>(tokens),
-                  .norm_offset = descriptor_.zero_centered_norm ? 1.0F : 0.0F,
                   .norm_eps = static_cast<float>(descriptor_.norm_eps)};
     if (args.out == nullptr) {
       return combine_.launch(blocks_for(tokens * descriptor_.hidden / 8, combine_), &params,
                              stream);
     }
     carve(workspace, descriptor_, tokens, target_, params);
-    if (tiles_.schedule == kThin) return mix_thin(params, stream);
+    if (tiles_.thin()) return mix_thin(params, stream);
     divide_columns(params);
     if (tiles_.schedule == kMma) return mix(params, &params, stream);
     const TmaParams with_maps = add_maps(params);
@@ -82,8 +81,11 @@ class MixLauncher final : public Launcher {
   }
 
   void mix_thin(const Params& params, const Stream& stream) const {
-    const int output_tiles = descriptor_.rank / kThinOutputs + 1;
-    down_.launch(token_tiles(params) * output_tiles * kStreams, &params, stream);
+    const int outputs = descriptor_.rank + kExtraOutputs;
+    const int stream_blocks = tiles_.schedule == kBulk
+                                  ? ceil_div(outputs, tiles_.block_outputs)
+                                  : token_tiles(params) * ceil_div(outputs, kThinOutputs);
+    down_.launch(kStreams * stream_blocks, &params, stream);
     const unsigned tile_blocks = ceil_div(descriptor_.hidden, 4 * tiles_.up_warps);
     up_.launch(token_tiles(params) * tile_blocks, &params, stream);
   }
@@ -120,6 +122,8 @@ class MixLauncher final : public Launcher {
       return encode_tensor_map(rows.data, length,
                                {{count, rows.token_stride, box}, {1, length, 1}});
     };
+    const ElementRows activations{reinterpret_cast<unsigned short*>(params.activations),
+                                  descriptor_.rank, 0};
     return {.streams =
                 encode_tensor_map(params.streams.data, hidden,
                                   {{kStreams, params.streams.row_stride, 1},
@@ -128,6 +132,7 @@ class MixLauncher final : public Launcher {
             .down_weight = matrix(params.down_weight, descriptor_.rank, flat, descriptor_.rank / 2),
             .inject_weight = matrix(params.inject_weight, kStreams, flat, kExtraOutputs),
             .up_weight = matrix(params.up_weight, flat, descriptor_.rank, kStepColumns),
+            .activations = matrix(activations, params.tokens, descriptor_.rank, tiles_.tokens()),
             .plain = params};
   }
 

@@ -25,7 +25,7 @@ class HyperConnection final
  public:
   using TokenOperation::TokenOperation;
 
-  [[nodiscard]] int template_version() const override { return 1; }
+  [[nodiscard]] int template_version() const override { return 2; }
 
   [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
                                             const Target& target) const override {
@@ -34,8 +34,8 @@ class HyperConnection final
 
  private:
   [[nodiscard]] std::vector<Tiles> guesses(residual::TokenBucket bucket,
-                                           const Target& /*target*/) const override {
-    return guess_tiles(bucket);
+                                           const Target& target) const override {
+    return guess_tiles(parsed(), bucket, target);
   }
 
   [[nodiscard]] const char* flaw_of(const Tiles& tiles, const Target& target) const override {
@@ -49,7 +49,7 @@ class HyperConnection final
     down.shared_bytes = down_shared_bytes(parsed(), tiles);
     up.shared_bytes = up_shared_bytes(parsed(), tiles);
     specs.insert(specs.end(), {down, up});
-    if (tiles.schedule != kThin) {
+    if (!tiles.thin()) {
       specs.push_back(spec("activate", kActivateThreads, {{"kSplitLanes", tiles.split_lanes}}));
     }
     return specs;
@@ -63,7 +63,9 @@ class HyperConnection final
 
   [[nodiscard]] KernelSpec spec(const std::string& name, int threads,
                                 std::vector<Constant> constants) const {
-    constants.insert(constants.end(), {{"kHidden", parsed().hidden}, {"kRank", parsed().rank}});
+    constants.insert(constants.end(), {{"kHidden", parsed().hidden},
+                                       {"kRank", parsed().rank},
+                                       {"kZeroCentered", parsed().zero_centered_norm}});
     return {.entry = "hyper_connection_" + name,
             .template_path = "hyper_connection/" + name + ".cu",
             .element = parsed().dtype,
@@ -74,10 +76,15 @@ class HyperConnection final
   // Down, and up.
   [[nodiscard]] std::pair<KernelSpec, KernelSpec> projections(const Tiles& tiles,
                                                               const Target& target) const {
+    if (tiles.schedule == kBulk) {
+      return {spec("down_bulk", 32 * tiles.down_warps, {{"kBlockOutputs", tiles.block_outputs}}),
+              spec("up_thin", 32 * tiles.up_warps,
+                   {{"kBulk", true}, {"kHeadStartClocks", tiles.head_start_clocks}})};
+    }
     if (tiles.schedule == kThin) {
       return {spec("down_thin", 32 * tiles.down_warps,
                    {{"kMostPieces", most_pieces(tiles.down_warps, target)}}),
-              spec("up_thin", 32 * tiles.up_warps, {})};
+              spec("up_thin", 32 * tiles.up_warps, {{"kBulk", false}, {"kHeadStartClocks", 0}})};
     }
     const Constant tokens{"kTileTokens", tiles.tokens()};
     if (tiles.schedule == kMma) {

@@ -12,8 +12,8 @@ constexpr int kWarpgroupTokens = 64;
 // An SM takes two warpgroups at most, in one block or two, since each needs half of its registers.
 constexpr int kWarpgroupsPerSm = 2;
 
-// Of Mix: the suffix of its projections' templates.
-enum Schedule : std::uint8_t { kMma, kWgmma, kThin };
+// Of Mix: the suffix of its projections' templates. kBulk shares kThin's up projection.
+enum Schedule : std::uint8_t { kMma, kWgmma, kThin, kBulk };
 
 struct Tiles {
   int schedule = 0;
@@ -28,9 +28,14 @@ struct Tiles {
   int down_token_stages = 0;
   int up_weight_stages = 0;
   int up_token_stages = 0;
-  // kThin.
+  // kThin and kBulk.
   int down_warps = 0;
   int up_warps = 0;
+  // kBulk.
+  int block_outputs = 0;      // of the down projection
+  int head_start_clocks = 0;  // that the up projection waits before it asks for its weights
+
+  [[nodiscard]] bool thin() const { return schedule == kThin || schedule == kBulk; }
 
   // Of one block.
   [[nodiscard]] int tokens() const;
@@ -44,6 +49,7 @@ std::span<const TileField<Tiles>> tile_fields();
 // Null if the tiles are legal.
 const char* tile_flaw(const Descriptor& descriptor, const Tiles& tiles, const Target& target);
 
-std::vector<Tiles> guess_tiles(residual::TokenBucket bucket);
+std::vector<Tiles> guess_tiles(const Descriptor& descriptor, residual::TokenBucket bucket,
+                               const Target& target);
 
 }  // namespace kiln::hyper_connection
