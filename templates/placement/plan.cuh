@@ -56,22 +56,19 @@ KILN_DEVICE void pair_ranks(Plan& plan) {
   }
 
   // Until the loop ends, `givers` holds moves, so that no lane waits for another's index.
-  const auto make_moves = [&](auto open) {
 #pragma unroll 1
-    for (int move = 0; move < kRanks - 1; ++move) {
-      const Pick giver = open.largest();
-      const Pick receiver = open.least();
-      if (giver.value <= 0 || receiver.value >= 0) break;
-      open.set(giver, giver.value + receiver.value);
-      open.set(receiver, 0);
-      if (giver.is_mine) plan.givers_by_move[move] = giver.index;
-      if (receiver.is_mine) {
-        plan.givers[receiver.index] = move;
-        plan.quotas[receiver.index] = -receiver.value;
-      }
+  for (int move = 0; move < kRanks - 1; ++move) {
+    const Pick giver = surpluses.largest();
+    const Pick receiver = surpluses.least();
+    if (giver.value <= 0 || receiver.value >= 0) break;
+    surpluses.set(giver, giver.value + receiver.value);
+    surpluses.set(receiver, 0);
+    if (giver.is_mine) plan.givers_by_move[move] = giver.index;
+    if (receiver.is_mine) {
+      plan.givers[receiver.index] = move;
+      plan.quotas[receiver.index] = -receiver.value;
     }
-  };
-  run_greedy(make_moves, surpluses);
+  }
   __syncwarp();
 #pragma unroll
   for (int first = 0; first < kRanks; first += 32) {
@@ -83,28 +80,25 @@ KILN_DEVICE void pair_ranks(Plan& plan) {
 
 // For one warp. The giver fills its largest open quota from the expert with the most pairs left.
 KILN_DEVICE void fill_quotas(Plan& plan, int giver) {
-  const WarpList<kRanks> all_quotas(
+  WarpList<kRanks> quotas(
       [&](int rank) { return plan.givers[rank] == giver ? plan.quotas[rank] : 0; });
-  if (all_quotas.largest().value == 0) return;
+  if (quotas.largest().value == 0) return;
 
   const int first = giver * kHomeExperts;
-  const WarpList<kHomeExperts> all_pairs([&](int place) { return plan.kept[first + place]; });
+  WarpList<kHomeExperts> left([&](int place) { return plan.kept[first + place]; });
   // Each step brings a quota or an expert to zero.
-  const auto fill = [&](auto quotas, auto left) {
-    while (true) {
-      const Pick quota = quotas.largest();
-      const Pick expert = left.largest();
-      const int taken = min(quota.value, expert.value);
-      if (taken <= 0) break;
-      const u32 receiver = quotas.index_in_every_lane(quota);
-      quotas.set(quota, quota.value - taken);
-      left.set(expert, expert.value - taken);
-      if (expert.is_mine) {
-        plan.received[receiver * kHomeExperts + expert.index] = taken;
-        plan.kept[first + expert.index] = expert.value - taken;
-        atomicOr(&plan.workers[first + expert.index], 1u << receiver / kBitRanks);
-      }
+  while (true) {
+    const Pick quota = quotas.largest();
+    const Pick expert = left.largest();
+    const int taken = min(quota.value, expert.value);
+    if (taken <= 0) break;
+    const u32 receiver = quotas.index_in_every_lane(quota);
+    quotas.set(quota, quota.value - taken);
+    left.set(expert, expert.value - taken);
+    if (expert.is_mine) {
+      plan.received[receiver * kHomeExperts + expert.index] = taken;
+      plan.kept[first + expert.index] = expert.value - taken;
+      atomicOr(&plan.workers[first + expert.index], 1u << receiver / kBitRanks);
     }
-  };
-  run_greedy(fill, all_quotas, all_pairs);
+  }
 }

@@ -54,7 +54,7 @@ class Placement final : public Operation {
 
   [[nodiscard]] const Json& descriptor() const override { return canonical_; }
 
-  [[nodiscard]] int template_version() const override { return 1; }
+  [[nodiscard]] int template_version() const override { return 2; }
 
   [[nodiscard]] std::vector<Bucket> buckets() const override {
     return {{"p32768", {{"tokens", kTypicalPairs[kFewPairs] / descriptor_.top_k}}},
