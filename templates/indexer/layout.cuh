@@ -1,9 +1,10 @@
-// The scoring kernel's shared memory: each consumer's queries, then a ring of keys.
+// The scoring kernel's shared memory: each consumer's queries, a ring of keys, then its plan.
 #pragma once
 
 #include "common/fp8.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
+#include "indexer/tile.cuh"
 
 constexpr int kGroupThreads = 128;
 constexpr bool kFp8 = kKvFormat != kElementFormat;
@@ -20,8 +21,9 @@ struct Shared {
   static constexpr int kKeys = kConsumers * kPanels * QueryTile::kPanelBytes;
   static constexpr int kScales = kKeys + kStages * kPanels * KeyTile::kPanelBytes;
   static constexpr int kBarriers = kScales + (kFp8 ? kStages * kStepKeys * 4 : 0);
-  static constexpr int kFirstTile = kBarriers + KeyRing::kBarrierBytes;
-  static_assert(kFirstTile + 4 == kSharedBytes);
+  static constexpr int kStart = kBarriers + KeyRing::kBarrierBytes;
+  static constexpr int kOwnTiles = kStart + sizeof(Start);
+  static_assert(kOwnTiles + kPlannedTokens * sizeof(Tile) == kSharedBytes);
 
   static KILN_DEVICE u32 base() { return kWgmma ? kSharedBase : shared_address(dynamic_shared); }
 
@@ -35,7 +37,8 @@ struct Shared {
     return reinterpret_cast<float*>(dynamic_shared + kScales) + stage * kStepKeys;
   }
   static KILN_DEVICE KeyRing ring() { return {base() + kBarriers}; }
-  static KILN_DEVICE int& first_tile() {
-    return *reinterpret_cast<int*>(dynamic_shared + kFirstTile);
+  static KILN_DEVICE Start& start() { return *reinterpret_cast<Start*>(dynamic_shared + kStart); }
+  static KILN_DEVICE Tile* own_tiles() {
+    return reinterpret_cast<Tile*>(dynamic_shared + kOwnTiles);
   }
 };

@@ -27,6 +27,12 @@ struct alignas(16) Plan {
   int tiles;
 };
 
+// A scoring block's place in the plan, in its shared memory.
+struct alignas(16) Start {
+  long long plan_cost;
+  int tile;
+};
+
 struct Params {
   Array q;
   Array k;
@@ -40,7 +46,7 @@ struct Params {
   int pages;
   int max_keys;  // that both the block table and the scores have room for
   int columns;
-  Plan* plan;
+  Plan* plan;  // null: the tokens are so few that each scoring block plans for itself
   Tile* tiles;
 };
 

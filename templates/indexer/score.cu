@@ -90,8 +90,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const PagedBatch& batch = params.batch;
   prefetch_table(batch.page_ids, batch.requests, batch.table_row_words, params.max_keys / kPageSize,
                  batch.table_entry_words);
+  if (kPlannedTokens > 0 && blockIdx.x == 0 && threadIdx.x == 32 && batch.requests > 0) {
+    prefetch_to_l2(batch.q_starts);
+    prefetch_to_l2(params.kv_lens);
+  }
   join_kernel_chain();
-  const Share share(params, Shared::first_tile());  // whose barrier publishes the ring's
+  const Share share(params);  // whose barrier publishes the ring's
 
   const int group = warp_index() / 4;
   if (group == 0) {

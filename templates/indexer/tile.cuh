@@ -22,3 +22,31 @@ template <typename T>
 KILN_DEVICE T* at(const Array& array, int outer, int inner) {
   return reinterpret_cast<T*>(array.data + outer * array.outer_stride + inner * array.inner_stride);
 }
+
+// Returns the tile that starts at the token, which has no keys if there is none. With `writes`, it
+// also writes the token's count of columns, and its open block.
+KILN_DEVICE Tile plan_token(const Params& params, int token, bool writes) {
+  const int request = request_of_token(params.batch, token);
+  if (request == kNoRequest) {
+    if (writes) params.lens[token] = 0;
+    return {};
+  }
+  const int q_begin = max(params.batch.q_starts[request], 0);
+  const int q_end = min(params.batch.q_starts[request + 1], params.tokens);
+  const int position = max(params.kv_lens[request], 0) - (q_end - token);
+
+  int columns = ceil_div<u32>(visible_keys(position, params.max_keys), kColumnKeys);
+  if (kOpenBlock && position >= 0 && position / kKeyTokens <= columns && columns < params.columns) {
+    if (writes) at<float>(params.scores, token, 0)[columns] = -minus_infinity();
+    ++columns;
+  }
+  if (writes) params.lens[token] = columns;
+
+  if (u32(token - q_begin) % kTileTokens != 0) return {};
+  const int tokens = min(q_end - token, kTileTokens);
+  return {.request = request,
+          .first_token = token,
+          .tokens = tokens,
+          .first_position = position,
+          .keys = visible_keys(position + tokens - 1, params.max_keys)};
+}

@@ -28,8 +28,13 @@ Array array_of(const DLTensor* tensor) {
 
 class IndexerLauncher final : public Launcher {
  public:
-  IndexerLauncher(const Descriptor& descriptor, std::span<const Kernel> loaded, unsigned blocks)
-      : descriptor_(descriptor), plan_(loaded[0]), score_(loaded[1]), blocks_(blocks) {}
+  IndexerLauncher(const Descriptor& descriptor, const Tiles& tiles, std::span<const Kernel> loaded,
+                  const Target& target)
+      : descriptor_(descriptor),
+        plan_(loaded[0]),
+        score_(loaded[1]),
+        blocks_(target.sm_count * tiles.blocks_per_sm),
+        planned_tokens_(tiles.planned_tokens) {}
 
   void launch(const void* untyped, CUdeviceptr base, const Stream& stream) const override {
     const auto& args = *static_cast<const kiln_indexer_args*>(untyped);
@@ -39,6 +44,7 @@ class IndexerLauncher final : public Launcher {
     const std::int64_t max_keys = std::min(keys_in_table(*args.block_table, descriptor_.page_size),
                                            columns * descriptor_.column_keys());
     const Workspace workspace = carve(base, tokens);
+    const bool plans_apart = tokens > planned_tokens_;
     const Params params{.q = array_of(args.q),
                         .k = array_of(args.k),
                         .k_scale = array_of(args.k_scale),
@@ -51,9 +57,9 @@ class IndexerLauncher final : public Launcher {
                         .pages = static_cast<int>(args.k->shape[0]),
                         .max_keys = static_cast<int>(max_keys),
                         .columns = static_cast<int>(columns),
-                        .plan = workspace.plan,
+                        .plan = plans_apart ? workspace.plan : nullptr,
                         .tiles = workspace.tiles};
-    plan_.launch(1, &params, stream);
+    if (plans_apart) plan_.launch(1, &params, stream);
     score_.launch(blocks_, &params, stream);
   }
 
@@ -62,6 +68,7 @@ class IndexerLauncher final : public Launcher {
   Kernel plan_;
   Kernel score_;
   unsigned blocks_;
+  int planned_tokens_;
 };
 
 }  // namespace
@@ -70,8 +77,7 @@ std::size_t workspace_bytes(std::int64_t tokens) { return carve(0, tokens).bytes
 
 std::unique_ptr<Launcher> make_launcher(const Descriptor& descriptor, const Tiles& tiles,
                                         std::span<const Kernel> loaded, const Target& target) {
-  return std::make_unique<IndexerLauncher>(descriptor, loaded,
-                                           target.sm_count * tiles.blocks_per_sm);
+  return std::make_unique<IndexerLauncher>(descriptor, tiles, loaded, target);
 }
 
 }  // namespace kiln::indexer

@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 
+#include "indexer/params.h"
 #include "ops/resources.h"
 #include "ops/tile_fields.h"
 
@@ -12,8 +13,10 @@ namespace {
 constexpr int kProductRows = 64;
 constexpr int kPlanThreads = 512;
 constexpr int kMostStages = 8;
+// Their tiles fit in the shared memory that two blocks' stages leave.
+constexpr int kPlannedTokens = 24;
 
-constexpr std::array<TileField<Tiles>, 8> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 9> kTileFields = {{
     {"wgmma", &Tiles::wgmma, 0, 1},
     {"consumers", &Tiles::consumers, 1, 3},
     {"query_rows", &Tiles::query_rows, 16, 256},
@@ -22,6 +25,7 @@ constexpr std::array<TileField<Tiles>, 8> kTileFields = {{
     {"blocks_per_sm", &Tiles::blocks_per_sm, 1, 4},
     {"take_turns", &Tiles::take_turns, 0, 1},
     {"read_once", &Tiles::read_once, 0, 1},
+    {"planned_tokens", &Tiles::planned_tokens, 0, 32},
 }};
 
 // The rows that a token takes.
@@ -42,7 +46,8 @@ int threads(const Tiles& tiles) { return kWarpgroupThreads * (1 + tiles.consumer
 int shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
   const int row_bytes = round_up(descriptor.row_bytes(), 128);
   const int stage_bytes = tiles.step_keys * (row_bytes + (descriptor.fp8() ? 4 : 0)) + 16;
-  return tiles.consumers * tiles.query_rows * row_bytes + tiles.stages * stage_bytes + 4;
+  const auto plan_bytes = static_cast<int>(sizeof(Start) + tiles.planned_tokens * sizeof(Tile));
+  return tiles.consumers * tiles.query_rows * row_bytes + tiles.stages * stage_bytes + plan_bytes;
 }
 
 // Null if there is none.
@@ -90,14 +95,14 @@ Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Targ
 std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& tiles) {
   const std::vector<Constant> common = {
       {"kKeyTokens", descriptor.key_tokens},
+      {"kOpenBlock", descriptor.open_block},
       {"kColumnKeys", descriptor.column_keys()},
       {"kStepKeys", tiles.step_keys},
       {"kTileTokens", tiles.query_rows / padded_heads(descriptor) * tiles.consumers}};
-  KernelSpec plan{.entry = "indexer_plan",
-                  .template_path = "indexer/plan.cu",
-                  .threads = kPlanThreads,
-                  .constants = common};
-  plan.constants.push_back({"kOpenBlock", descriptor.open_block});
+  const KernelSpec plan{.entry = "indexer_plan",
+                        .template_path = "indexer/plan.cu",
+                        .threads = kPlanThreads,
+                        .constants = common};
 
   KernelSpec score{.entry = "indexer_score",
                    .template_path = "indexer/score.cu",
@@ -116,7 +121,8 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
                                  {"kStages", tiles.stages},
                                  {"kBlocksPerSm", tiles.blocks_per_sm},
                                  {"kTakeTurns", tiles.take_turns != 0},
-                                 {"kReadOnce", tiles.read_once != 0}}};
+                                 {"kReadOnce", tiles.read_once != 0},
+                                 {"kPlannedTokens", tiles.planned_tokens}}};
   score.constants.insert(score.constants.end(), common.begin(), common.end());
   if (tiles.wgmma != 0) {
     score.wgmma_shapes = {{.n = descriptor.by_block() ? tiles.step_keys : tiles.query_rows,
@@ -143,9 +149,9 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, int q_len, const Tar
     const bool many_tokens = !descriptor.by_block() && descriptor.q_heads <= 8;
     const int most_rows = wgmma == 0 ? 64 : many_tokens ? 192 : 256;
     if (rows <= most_rows) {
-      add({wgmma, 1, rows, 128, 4, 2, 0, 1});
-      add({wgmma, 1, rows, 64, kMostStages, 2, 0, 1});
-      add({wgmma, 1, rows, 128, 6, 1, 0, 1});
+      add({wgmma, 1, rows, 128, 4, 2, 0, 1, kPlannedTokens});
+      add({wgmma, 1, rows, 64, kMostStages, 2, 0, 1, kPlannedTokens});
+      add({wgmma, 1, rows, 128, 6, 1, 0, 1, kPlannedTokens});
     } else {
       if (wgmma != 0 && descriptor.by_block()) add({wgmma, 3, 128, 128, 4, 1, 1, 0});
       add({wgmma, 2, most_rows, 128, 4, 1, wgmma, 0});

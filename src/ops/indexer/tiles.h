@@ -14,8 +14,9 @@ struct Tiles {
   int step_keys = 0;
   int stages = 0;
   int blocks_per_sm = 0;
-  int take_turns = 0;  // at the tensor cores
-  int read_once = 0;   // L2 keeps the scores rather than the keys
+  int take_turns = 0;      // at the tensor cores
+  int read_once = 0;       // L2 keeps the scores rather than the keys
+  int planned_tokens = 0;  // up to this many, each block plans for itself, which saves a launch
 };
 
 Config to_config(const Tiles& tiles);
