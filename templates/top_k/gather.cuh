@@ -12,9 +12,17 @@ struct Row {
 // more.
 KILN_DEVICE float threshold_of_maxima(float best, Scratch& scratch) {
   if constexpr (kWarpThreshold) {
-    static_assert(!kWarpThreshold || kThreads == 32);
-    // Equal maxima leave together, which only lowers the threshold.
     u32 order = Candidate{best}.order();
+    if constexpr (kThreads > 32) {
+      // A lane stands for that lane of every warp.
+      scratch.words()[threadIdx.x] = order;
+      __syncthreads();
+#pragma unroll
+      for (int first = 0; first < kThreads; first += 32) {
+        order = max(order, scratch.words()[first + lane_index()]);
+      }
+    }
+    // Equal maxima leave together, which only lowers the threshold.
 #pragma unroll
     for (int place = 1; place < kSampleRank; ++place) {
       order = order == __reduce_max_sync(kAllLanes, order) ? 0 : order;

@@ -25,4 +25,7 @@ struct Params {
 constexpr int kScratchBytesPerThread = 20;
 constexpr int kFixedScratchBytes = 400;
 
+// Of shared memory, beside a staged row and its histograms.
+constexpr int kFixedStagingBytes = 304;
+
 }  // namespace kiln::top_k

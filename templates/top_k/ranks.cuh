@@ -18,10 +18,13 @@ struct alignas(8) Candidate {
   KILN_DEVICE Rank rank() const { return Rank{order()} << 32 | ~column; }
 };
 
+KILN_DEVICE float score_of_order(u32 order) {
+  return __uint_as_float(order >> 31 ? order ^ 0x80000000u : ~order);
+}
+
 // The lowest score that can be listed and can have this rank or a higher one.
 KILN_DEVICE float least_score_from(Rank rank) {
-  const u32 order = rank >> 32;
-  return fmaxf(__uint_as_float(order >> 31 ? order ^ 0x80000000u : ~order), kLowestFloat);
+  return fmaxf(score_of_order(rank >> 32), kLowestFloat);
 }
 
 struct Scratch {
@@ -49,11 +52,11 @@ static_assert(1 << kDigitBits == kBins);
 KILN_DEVICE Scratch& block_scratch() { return *reinterpret_cast<Scratch*>(dynamic_shared); }
 
 // As block_prefix_sum, but the warps' sums take one instruction rather than five shuffles.
-KILN_DEVICE PrefixSum<u32> prefix_count(u32 count, Scratch& scratch) {
+KILN_DEVICE PrefixSum<u32> prefix_count(u32 count, u32* warp_sums) {
   const u32 inclusive = warp_inclusive_sum(count);
-  if (lane_index() == 31) scratch.warp_sums[threadIdx.x / 32] = inclusive;
+  if (lane_index() == 31) warp_sums[threadIdx.x / 32] = inclusive;
   __syncthreads();
-  const u32 of_warp = lane_index() < kThreads / 32 ? scratch.warp_sums[lane_index()] : 0;
+  const u32 of_warp = lane_index() < kThreads / 32 ? warp_sums[lane_index()] : 0;
   const u32 below = __reduce_add_sync(kAllLanes, lane_index() < threadIdx.x / 32 ? of_warp : 0);
   return {below + inclusive - count, __reduce_add_sync(kAllLanes, of_warp)};
 }
@@ -98,7 +101,7 @@ KILN_DEVICE Rank find_cut(u32 wanted, u32 spare, Scratch& scratch, ForEach for_e
     const uint4 quad = scratch.quads[threadIdx.x];
     scratch.quads[threadIdx.x] = {};
     const u32 counts[4] = {quad.x, quad.y, quad.z, quad.w};
-    const auto sum = prefix_count(quad.x + quad.y + quad.z + quad.w, scratch);
+    const auto sum = prefix_count(quad.x + quad.y + quad.z + quad.w, scratch.warp_sums);
     if (sum.total <= wanted) return cut;
     u32 above = sum.before;
 #pragma unroll

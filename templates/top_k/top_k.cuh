@@ -6,16 +6,13 @@
 #pragma once
 
 #include "common/cluster.cuh"
-#include "common/paged_batch.cuh"
 #include "top_k/gather.cuh"
 #include "top_k/params.h"
+#include "top_k/staged.cuh"
 
 using namespace kiln::top_k;
 
-static_assert(sizeof(Scratch) == kSharedBytes && kCapacity >= kTopK && kCapacity >= kThreads);
-
-constexpr bool kListsSlots = kPageSize > 0;
-constexpr u32 kPageKeys = kListsSlots ? kPageSize : 1;  // safe to divide by
+static_assert(sizeof(Scratch) <= kSharedBytes && kCapacity >= kTopK && kCapacity >= kThreads);
 
 KILN_DEVICE void sync_row() {
   if constexpr (kRowBlocks > 1) {
@@ -31,7 +28,7 @@ KILN_DEVICE float gather_by_estimate(const Row& row, Scratch& scratch) {
   constexpr u32 kStride = kRowBlocks * Batch::kColumns;
   if (threadIdx.x == 0) scratch.count = 0;
   const float threshold = row.length > kCapacity ? estimate_threshold(row, scratch) : kLowestFloat;
-  u32 first = blockIdx.x % kRowBlocks * Batch::kColumns;
+  u32 first = block_of_row() * Batch::kColumns;
   Batch batch(row, first);
   sync_row();
 #pragma unroll 1
@@ -121,7 +118,7 @@ KILN_DEVICE void put_in_order(u32 listed, Rank cut, u32 columns, Scratch& scratc
     __syncthreads();
     for_each_winner([&](u32 bit) { atomicOr(scratch.words() + bit / 32, 1u << bit % 32); });
     __syncthreads();
-    const auto sum = prefix_count(count_bits(scratch.quads[threadIdx.x]), scratch);
+    const auto sum = prefix_count(count_bits(scratch.quads[threadIdx.x]), scratch.warp_sums);
     scratch.bits_before[threadIdx.x] = placed + sum.before;
     placed += sum.total;
     __syncthreads();
@@ -131,17 +128,6 @@ KILN_DEVICE void put_in_order(u32 listed, Rank cut, u32 columns, Scratch& scratc
             first + bit);
     });
   }
-}
-
-KILN_DEVICE void prefetch_pages(const PagedBatch& batch, int request, u32 columns) {
-  constexpr u32 kSectorEntries = 8;
-  const u32 entry = threadIdx.x * kSectorEntries;
-  if (entry < ceil_div(columns, kPageKeys)) prefetch_to_l2(&page_id(batch, request, entry));
-}
-
-KILN_DEVICE int slot_of_column(const PagedBatch& batch, int request, u32 column) {
-  const u32 page = page_id(batch, request, column / kPageKeys);
-  return page < 0x80000000u / kPageKeys ? int(page * kPageKeys + column % kPageKeys) : -1;
 }
 
 KILN_DEVICE void select_row(const Params& params) {
@@ -158,10 +144,17 @@ KILN_DEVICE void select_row(const Params& params) {
   const Row row{row_of(params.scores),
                 u32(request == kNoRequest ? 0 : clamp(length, 0, params.columns))};
 
+  if constexpr (kStagedVectors > 0) {
+    if (__builtin_expect(row.length <= kStagedColumns, 1)) {
+      select_staged_row(row, params.batch, request, row_of(params.indices));
+      return;
+    }
+  }
+
   const bool is_held = kHeldVectors > 0 && row.length <= HeldRow::kColumns;
   const float threshold =
       is_held ? gather_held_row(row, scratch) : gather_by_estimate(row, scratch);
-  if (blockIdx.x % kRowBlocks != 0) return;
+  if (block_of_row() != 0) return;
   if constexpr (kListsSlots) prefetch_pages(params.batch, request, row.length);
   u32 listed = scratch.count;
   if (listed > kCapacity || (listed < kTopK && threshold > kLowestFloat)) {
@@ -171,7 +164,7 @@ KILN_DEVICE void select_row(const Params& params) {
 
   int* indices = row_of(params.indices);
   const auto write = [&](u32 place, u32 column) {
-    indices[place] = kListsSlots ? slot_of_column(params.batch, request, column) : column;
+    indices[place] = index_of_column(params.batch, request, column);
   };
   if (kCountedEntries > 0 && listed <= kCountedEntries) {
     select_by_counting(listed, scratch, write);

@@ -52,7 +52,7 @@ class TopK final : public Operation {
 
   [[nodiscard]] const Json& descriptor() const override { return canonical_; }
 
-  [[nodiscard]] int template_version() const override { return 1; }
+  [[nodiscard]] int template_version() const override { return 2; }
 
   [[nodiscard]] std::vector<Bucket> buckets() const override {
     std::vector<Bucket> buckets;

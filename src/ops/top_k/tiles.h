@@ -17,10 +17,14 @@ struct Tiles {
   int sample_period = 0;  // the threshold is estimated from one column in this many
   int blocks_per_sm = 0;  // that the registers must leave room for
 
+  // For few rows. A row of up to this many 16-byte loads a thread stays in shared memory; 0: none.
+  int staged_vectors = 0;
+
   // For a few winners. 0 turns each off.
   int held_vectors = 0;     // a row of up to this many loads a thread stays in registers
-  int warp_threshold = 0;   // a block of one warp finds its threshold by reductions alone
+  int warp_threshold = 0;   // the threshold comes from 32 maxima, by reductions alone
   int counted_entries = 0;  // a list of up to this many is ranked by comparing all pairs
+  int tally_bits = 9;
 };
 
 Config to_config(const Tiles& tiles);
