@@ -289,6 +289,8 @@ std::vector<Json> indexer_edge_workloads() {
     {"name": "mixed", "batch": [{"q": 1, "kv": 9001}, {"q": 0, "kv": 77}, {"q": 150, "kv": 2500},
       {"q": 8, "kv": 3}, {"count": 5, "q": 3, "kv": 1300}],
      "options": {"strided": true, "int64_table": true, "padded_tokens": 9, "spare_kv": 500}},
+    {"name": "few-mixed", "batch": [{"q": 1, "kv": 9001}, {"q": 0, "kv": 77}, {"q": 8, "kv": 3},
+      {"count": 12, "q": 1, "kv": 1300}], "options": {"int64_table": true, "padded_tokens": 3}},
     {"name": "many-requests", "batch": [{"count": 700, "q": 1, "kv": 150}]},
     {"name": "long", "batch": [{"q": 9, "kv": 150001}]},
     {"name": "nan-keys", "batch": [{"q": 40, "kv": 3000}], "options": {"nan_keys": true}},

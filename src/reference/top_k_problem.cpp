@@ -199,6 +199,8 @@ std::vector<Json> top_k_edge_workloads(const Descriptor& descriptor) {
       token_workload("top_k-columns", 3, {{"columns", descriptor.top_k}}),
       token_workload("one-more-column", 3, {{"columns", descriptor.top_k + 1}}),
       token_workload("long", 2, {{"columns", 140001}}),
+      token_workload("long-ties", 2, {{"columns", 140001}, {"scores", "ties"}}),
+      token_workload("stage-full-of-equals", 1, {{"columns", 131072}, {"scores", "equal"}}),
       token_workload("ragged", 70, {{"columns", columns}, {"ragged", true}, {"strided", true}}),
       token_workload("bursts", 70, {{"columns", 3 * columns}, {"scores", "bursts"}})};
   for (const char* kind : {"ties", "equal", "rising", "special", "masked"}) {

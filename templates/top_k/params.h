@@ -25,7 +25,8 @@ struct Params {
 constexpr int kScratchBytesPerThread = 20;
 constexpr int kFixedScratchBytes = 400;
 
-// Of shared memory, beside a staged row and its histograms.
+// Of shared memory, beside a staged row.
+constexpr int kHistogramBytes = 512;
 constexpr int kFixedStagingBytes = 304;
 
 }  // namespace kiln::top_k

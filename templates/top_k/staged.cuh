@@ -22,20 +22,11 @@ struct Staging {
 };
 static_assert(kStagedVectors == 0 || sizeof(Staging) <= kSharedBytes);
 
-template <bool kWide>
-struct MaskOf {
-  using Type = u32;
-};
-template <>
-struct MaskOf<true> {
-  using Type = u64;
-};
-using Mask = MaskOf<(kStagedVectors > 8)>::Type;
+// A bit for each of a thread's columns.
+using Mask = u32;
+static_assert(4 * kStagedVectors <= 32);
 
-KILN_DEVICE int highest_bit(u32 mask) { return 31 - __clz(mask); }
-KILN_DEVICE int highest_bit(u64 mask) { return 63 - __clzll(mask); }
-KILN_DEVICE u32 count_bits(u32 mask) { return __popc(mask); }
-KILN_DEVICE u32 count_bits(u64 mask) { return __popcll(mask); }
+KILN_DEVICE int highest_bit(Mask mask) { return 31 - __clz(mask); }
 
 // The orders that are still open, and how they fall into bins. The best have the first bin.
 struct Window {
@@ -158,7 +149,7 @@ struct Slice {
     }
     mask = mask << 4 * turn | mask >> 1 >> (4 * (vectors - turn) - 1);
     const int columns = min(int(length - first_column), int(4 * vectors));
-    return columns > 0 ? mask & ~Mask{0} >> (8 * sizeof(Mask) - columns) : 0;
+    return columns > 0 ? mask & ~Mask{0} >> (32 - columns) : 0;
   }
 };
 
@@ -235,7 +226,7 @@ KILN_DEVICE void select_staged_row(const Row& row, const PagedBatch& batch, int 
   __syncwarp();
   Selection selection = select_in_rounds(row, slice, likely, staging.tally);
 
-  const u32 both = count_bits(selection.won) | count_bits(selection.open) << 16;
+  const u32 both = __popc(selection.won) | __popc(selection.open) << 16;
   const u32 before = prefix_count(both, staging.warp_sums).before;
   u32 open_before = selection.open_in_earlier_blocks + (before >> 16);
 #pragma unroll 1

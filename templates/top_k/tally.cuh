@@ -3,8 +3,12 @@
 #pragma once
 
 #include "common/cluster.cuh"
+#include "top_k/params.h"
 
+// More bins would save a round now and then, but make each round's messages slower.
+constexpr int kTallyBits = 8;
 constexpr int kTallyBins = 1 << kTallyBits;
+static_assert(kTallyBins * sizeof(short) == kiln::top_k::kHistogramBytes);
 
 KILN_DEVICE u32 block_of_row() { return blockIdx.x % kRowBlocks; }
 
@@ -55,8 +59,7 @@ struct Tally {
 
  private:
   static constexpr int kLaneBins = kTallyBins / 32;
-  static constexpr int kLaneQuads = kLaneBins / 8;
-  static_assert(kLaneQuads >= 1 && kLaneBins <= 32);
+  static_assert(kLaneBins * sizeof(short) == sizeof(uint4));
 
   KILN_DEVICE Barrier barrier(u32 round) { return {shared_address(&barriers[round % 2])}; }
 
@@ -71,29 +74,17 @@ struct Tally {
   // For one warp.
   KILN_DEVICE void send(u32 round, u32 block) {
     constexpr u32 kBothHalves = 0x10001;
-    const u32 source = shared_address(bin_pairs[round % 2]) + lane_index() * kLaneBins * 2;
-    uint4 quads[kLaneQuads];
-    u32 both = 0;
-#pragma unroll
-    for (int i = 0; i < kLaneQuads; ++i) {
-      quads[i] = load_shared(source + 16 * i);
-      both += quads[i].x + quads[i].y + quads[i].z + quads[i].w;
-    }
-    const u32 own = both * kBothHalves >> 16;
+    const uint4 pairs = load_shared(shared_address(bin_pairs[round % 2]) + 16 * lane_index());
+    const u32 own = (pairs.x + pairs.y + pairs.z + pairs.w) * kBothHalves >> 16;
     u32 before = warp_inclusive_sum(own) - own;
     const auto run_on = [&](u32 pair) {
       const u32 sums = (pair + before) * kBothHalves;
       before = sums >> 16;
       return sums;
     };
-    const u32 target =
-        shared_address(&running_sums[round % 2][block_of_row()][lane_index() * kLaneBins]);
-#pragma unroll
-    for (int i = 0; i < kLaneQuads; ++i) {
-      const uint4 sums{run_on(quads[i].x), run_on(quads[i].y), run_on(quads[i].z),
-                       run_on(quads[i].w)};
-      deliver(block, target + 16 * i, sums, barrier(round));
-    }
+    const uint4 sums{run_on(pairs.x), run_on(pairs.y), run_on(pairs.z), run_on(pairs.w)};
+    const u32 target = shared_address(running_sums[round % 2][block_of_row()]) + 16 * lane_index();
+    deliver(block, target, sums, barrier(round));
   }
 
   static KILN_DEVICE void deliver(u32 block, u32 target, uint4 quad, Barrier barrier) {

@@ -2,7 +2,8 @@
 //
 // A sample gives a threshold. One pass over the row lists what reaches it, a radix select finds the
 // winners in that list, and a bitmap of their columns puts them in order. The threshold and the
-// list's order decide only the time that this takes, never the result.
+// list's order decide only the time that this takes, never the result. A row that fits in shared
+// memory may take the path in staged.cuh instead.
 #pragma once
 
 #include "common/cluster.cuh"

@@ -11,14 +11,13 @@
 namespace kiln::top_k {
 namespace {
 
-constexpr std::array<TileField<Tiles>, 10> kTileFields = {{
+constexpr std::array<TileField<Tiles>, 9> kTileFields = {{
     {"threads", &Tiles::threads, 32, 1024},
     {"row_blocks", &Tiles::row_blocks, 1, kMaxRowBlocks},
     {"vectors", &Tiles::vectors, 1, 8},
     {"sample_period", &Tiles::sample_period, 1, 64},
     {"blocks_per_sm", &Tiles::blocks_per_sm, 1, 32},
-    {"staged_vectors", &Tiles::staged_vectors, 0, 16},
-    {"tally_bits", &Tiles::tally_bits, 8, 10},
+    {"staged_vectors", &Tiles::staged_vectors, 0, 8},
     {"held_vectors", &Tiles::held_vectors, 0, 8},
     {"warp_threshold", &Tiles::warp_threshold, 0, 1},
     {"counted_entries", &Tiles::counted_entries, 0, 256},
@@ -48,7 +47,7 @@ int shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
   const int listing = kFixedScratchBytes + kScratchBytesPerThread * tiles.threads +
                       kCandidateBytes * capacity(descriptor, tiles);
   if (tiles.staged_vectors == 0) return listing;
-  const int histograms = 2 * (1 + tiles.row_blocks) * (2 << tiles.tally_bits);
+  const int histograms = 2 * (1 + tiles.row_blocks) * kHistogramBytes;
   return std::max(listing,
                   kFixedStagingBytes + histograms + 16 * tiles.staged_vectors * tiles.threads);
 }
@@ -111,7 +110,6 @@ KernelSpec kernel_spec(const Descriptor& descriptor, const Tiles& tiles) {
                         {"kSampleRank", sample_rank(descriptor, tiles)},
                         {"kCapacity", capacity(descriptor, tiles)},
                         {"kStagedVectors", tiles.staged_vectors},
-                        {"kTallyBits", tiles.tally_bits},
                         {"kHeldVectors", tiles.held_vectors},
                         {"kWarpThreshold", tiles.warp_threshold != 0},
                         {"kCountedEntries", tiles.counted_entries},
@@ -123,6 +121,10 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, int rows, const Targ
   std::vector<Tiles> options;
   const auto add = [&](Tiles tiles) {
     if (target.arch != "sm_90a") tiles.vectors = std::min(tiles.vectors, 2);  // more would spill
+    while (tiles.staged_vectors > 0 &&
+           shared_bytes(descriptor, tiles) > target.shared_bytes_per_block) {
+      --tiles.staged_vectors;
+    }
     if (options.size() < kMostCandidates && flaw_of(descriptor, tiles, target) == nullptr) {
       options.push_back(tiles);
     }
@@ -133,10 +135,11 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, int rows, const Targ
     add({32, 1, 2, 1, 32});
     add({64, 1, 4, 1, 12});
   }
+  add({256, 1, 1, 1, 4, 0, 1, 1, 64});
   if (descriptor.top_k <= 32) add({256, 1, 1, 1, 4, 0, 1, 0, 64});
   add({256, 1, 1, 1, 4});
   // A GPU has room for fewer clusters than its SMs suggest.
-  if (rows <= 8) add({1024, 8, 2, 32, 1, 8});
+  if (rows <= 8) add({512, 8, 4, 32, 2, 8});
   if (rows <= 24) add({1024, 4, 4, 32, 1, 8});
   if (rows <= 64) add({1024, 2, 4, 32, 1, 8});
   if (rows <= 256) add({1024, 1, 4, 32, 1, 8});

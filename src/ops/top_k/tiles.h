@@ -24,7 +24,6 @@ struct Tiles {
   int held_vectors = 0;     // a row of up to this many loads a thread stays in registers
   int warp_threshold = 0;   // the threshold comes from 32 maxima, by reductions alone
   int counted_entries = 0;  // a list of up to this many is ranked by comparing all pairs
-  int tally_bits = 9;
 };
 
 Config to_config(const Tiles& tiles);
