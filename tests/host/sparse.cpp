@@ -37,6 +37,21 @@ TEST_CASE("every top-k has a config for each bucket", "[top_k]") {
   CHECK_REFUSED(make(kTopKs[0], R"({"top_k": 0})"), invalid("top_k"));
 }
 
+TEST_CASE("top-k stages as much of a few rows as shared memory holds", "[top_k]") {
+  const auto operation = make(kTopKs[1]);
+  const auto staged = [&](std::size_t bucket, const char* arch) {
+    return operation->candidates(bucket, arch_target(arch)).front().at("staged_vectors").get<int>();
+  };
+  CHECK(staged(0, "sm_86") > 0);
+  CHECK(staged(0, "sm_86") < staged(0, "sm_80"));
+  CHECK(staged(operation->buckets().size() - 1, "sm_90a") == 0);
+
+  const Target hopper = arch_target("sm_90a");
+  Config config = operation->candidates(0, hopper).front();
+  config["threads"] = 128;
+  CHECK_REFUSED(operation->kernels(config, hopper), invalid("staged_vectors", "row_blocks"));
+}
+
 TEST_CASE_METHOD(Tensors, "top-k takes a block table just when it lists slots", "[top_k]") {
   kiln_top_k_args args{.scores = make(kFloat32, {5, 1, 4000}),
                        .indices = make(kInt32, {5, 1, 513})};

@@ -139,9 +139,9 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, int rows, const Targ
   if (descriptor.top_k <= 32) add({256, 1, 1, 1, 4, 0, 1, 0, 64});
   add({256, 1, 1, 1, 4});
   // A GPU has room for fewer clusters than its SMs suggest.
-  if (rows <= 8) add({512, 8, 4, 32, 2, 8});
-  if (rows <= 24) add({1024, 4, 4, 32, 1, 8});
-  if (rows <= 64) add({1024, 2, 4, 32, 1, 8});
+  if (rows <= 8) add({1024, 8, 2, 32, 1, 8});
+  if (rows <= 24) add({1024, 4, 3, 32, 1, 8});
+  if (rows <= 64) add({1024, 2, 3, 32, 1, 8});
   if (rows <= 256) add({1024, 1, 4, 32, 1, 8});
   if (descriptor.top_k <= 1024) add({256, 1, 2, 32, 5});
   add({512, 1, 4, 32, 2});
