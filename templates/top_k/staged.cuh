@@ -11,7 +11,13 @@
 #include "top_k/tally.cuh"
 
 constexpr u32 kStagedColumns = 4 * kStagedVectors * kThreads * kRowBlocks;
-constexpr int kSamplingWarps = kThreads < 512 ? kThreads / 32 : 16;
+constexpr u32 kFewThreads = kThreads < 512 ? kThreads : 512;
+constexpr int kSamplingWarps = kFewThreads / 32;
+
+// Of each block. A warp's fixed work outweighs that for its columns, so needless warps leave.
+KILN_DEVICE u32 threads_for(const Row& row) {
+  return row.length <= 4 * kStagedVectors * kFewThreads * kRowBlocks ? kFewThreads : kThreads;
+}
 
 struct Staging {
   Tally tally;
@@ -98,6 +104,13 @@ struct Sample {
   }
 };
 
+KILN_DEVICE u32 vectors_for(const Row& row, u32 threads) {
+  // Dividing by constants takes no time.
+  const u32 vectors = threads == kThreads ? ceil_div<u32>(row.length, 4 * kThreads * kRowBlocks)
+                                          : ceil_div<u32>(row.length, 4 * kFewThreads * kRowBlocks);
+  return max(vectors, 1u);
+}
+
 // A thread's columns. A shorter row gives each thread fewer.
 struct Slice {
   u32 vectors;
@@ -105,9 +118,9 @@ struct Slice {
   const float4* staged;
 
   // It starts the warp's copies.
-  KILN_DEVICE Slice(const Row& row, Staging& staging)
-      : vectors(max(ceil_div<u32>(row.length, 4 * kThreads * kRowBlocks), 1u)),
-        first_column(4 * vectors * (block_of_row() * kThreads + threadIdx.x)),
+  KILN_DEVICE Slice(const Row& row, u32 threads, Staging& staging)
+      : vectors(vectors_for(row, threads)),
+        first_column(4 * vectors * (block_of_row() * threads + threadIdx.x)),
         staged(staging.vectors + vectors * threadIdx.x) {
     const u32 back = (vectors - 1) * lane_index();  // to the lane's place in the warp's first load
     const u32 column = first_column - 4 * back;
@@ -217,9 +230,11 @@ KILN_DEVICE Selection select_in_rounds(const Row& row, const Slice& slice, uint2
 KILN_DEVICE void select_staged_row(const Row& row, const PagedBatch& batch, int request,
                                    int* indices) {
   Staging& staging = *reinterpret_cast<Staging*>(dynamic_shared);
+  const u32 threads = threads_for(row);
+  if (threadIdx.x >= threads) return;
   staging.tally.open();
   const Sample sample(row);
-  const Slice slice(row, staging);
+  const Slice slice(row, threads, staging);
   const NearPages pages(batch, request, slice.first_column, row.length);
   const uint2 likely = sample.range(staging);
   wait_for_copies<0>();
@@ -243,8 +258,8 @@ KILN_DEVICE void select_staged_row(const Row& row, const PagedBatch& batch, int 
     indices[--place] = pages.index_of(slice.first_column + bit);
   }
 #pragma unroll 1
-  for (u32 i = block_of_row() * kThreads + threadIdx.x; i < selection.lacking;
-       i += kRowBlocks * kThreads) {
+  for (u32 i = block_of_row() * threads + threadIdx.x; i < selection.lacking;
+       i += kRowBlocks * threads) {
     indices[kTopK - 1 - i] = -1;
   }
 }

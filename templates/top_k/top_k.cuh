@@ -145,14 +145,14 @@ KILN_DEVICE void select_row(const Params& params) {
   const Row row{row_of(params.scores),
                 u32(request == kNoRequest ? 0 : clamp(length, 0, params.columns))};
 
+  const bool is_held = kHeldVectors > 0 && row.length <= HeldRow::kColumns;
   if constexpr (kStagedVectors > 0) {
-    if (__builtin_expect(row.length <= kStagedColumns, 1)) {
+    if (!is_held && row.length <= kStagedColumns) {
       select_staged_row(row, params.batch, request, row_of(params.indices));
       return;
     }
   }
 
-  const bool is_held = kHeldVectors > 0 && row.length <= HeldRow::kColumns;
   const float threshold =
       is_held ? gather_held_row(row, scratch) : gather_by_estimate(row, scratch);
   if (block_of_row() != 0) return;

@@ -29,12 +29,13 @@ TOP_K_SIZES = [
     (64, 1024, 16),
     (131072, 1024, 16),
 ]
-# Requests, and the queries and keys of each. The first is the average chunk of a 128k prompt.
+# Requests, and the queries and keys of each. The third is the average chunk of a 128k prompt.
+# Decodes come first, since short kernels run slower right after a long prompt.
 BATCHES = {
-    "4k-of-66k": (1, 4096, 67584),
-    "4k-of-128k": (1, 4096, 131072),
     "decode-1x128k": (1, 1, 131072),
     "decode-16x128k": (16, 1, 131072),
+    "4k-of-66k": (1, 4096, 67584),
+    "4k-of-128k": (1, 4096, 131072),
 }
 
 
@@ -163,8 +164,8 @@ def top_k_rows() -> Rows:
 
 
 def layer_rows() -> Rows:
-    for model in (deepseek, qwen, minimax):
-        for name, sizes in BATCHES.items():
+    for name, sizes in BATCHES.items():
+        for model in (deepseek, qwen, minimax):
             yield f"{model.__name__}-{name}", partial(layer_cells, model, sizes)
 
 

@@ -135,8 +135,9 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, int rows, const Targ
     add({32, 1, 2, 1, 32});
     add({64, 1, 4, 1, 12});
   }
-  add({256, 1, 1, 1, 4, 0, 1, 1, 64});
-  if (descriptor.top_k <= 32) add({256, 1, 1, 1, 4, 0, 1, 0, 64});
+  const int staged = rows > 256 ? 0 : 8;
+  add({256, 1, 1, 1, 4, staged, 1, 1, 64});
+  if (descriptor.top_k <= 32) add({256, 1, 1, 1, 4, staged, 1, 0, 64});
   add({256, 1, 1, 1, 4});
   // A GPU has room for fewer clusters than its SMs suggest.
   if (rows <= 8) add({1024, 8, 2, 32, 1, 8});
