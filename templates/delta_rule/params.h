@@ -11,6 +11,9 @@ constexpr int kChunkTokens = 16;
 // The longest request that goes token by token where the chunk kernel runs too.
 constexpr int kLongestStep = 16;
 
+// That a step block cuts its state into. Each has a barrier.
+constexpr int kMostStepPieces = 16;
+
 enum OutNorm : unsigned char { kNoNorm, kSigmoidGated, kSiluGated };
 
 // A tensor whose last axis, if it has one more than these, is contiguous.

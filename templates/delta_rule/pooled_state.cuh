@@ -38,28 +38,6 @@ struct PooledState {
     }
   }
 
-  // Four neighbours, which L2 then evicts first. That leaves it to the states that were fetched
-  // ahead, and takes a decode of 64 requests from 107 to 96 us on an H100.
-  KILN_DEVICE void load_streaming(float* values, int row, int column) const {
-    if constexpr (kFloatState) {
-      asm volatile("ld.global.cs.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
-                   : "l"(address(row, column)));
-    } else {
-      load<4>(values, row, column);
-    }
-  }
-
-  KILN_DEVICE void store_streaming(const float* values, int row, int column) const {
-    if constexpr (kFloatState) {
-      asm volatile("st.global.cs.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address(row, column)),
-                   "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-                   : "memory");
-    } else {
-      store<4>(values, row, column);
-    }
-  }
-
  private:
   KILN_DEVICE char* address(int row, int column) const {
     return origin + (row * kHeadDim + column) * kBytes;

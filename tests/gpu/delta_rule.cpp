@@ -84,7 +84,8 @@ TEST_CASE_METHOD(DeltaRuleFixture, "whole delta rule layers are right", "[delta_
 TEST_CASE_METHOD(DeltaRuleFixture, "the delta rule serves other sizes and types",
                  "[delta_rule][edges]") {
   check_edges(
-      {R"({"heads": 2, "head_dim": 64, "dtype": "fp16", "conv_taps": 3, "draft_tokens": 7})",
+      {R"({"heads": 3, "head_dim": 64, "state_dtype": "bf16"})",
+       R"({"heads": 2, "head_dim": 64, "dtype": "fp16", "conv_taps": 3, "draft_tokens": 7})",
        R"({"heads": 1, "value_heads": 3, "value_dim": 64, "gate_bound": 12,
                    "state_dtype": "bf16", "out_norm": "silu"})",
        R"({"heads": 2, "value_heads": 4, "head_dim": 64, "value_dim": 128, "dtype": "fp16",

@@ -173,6 +173,24 @@ TEST_CASE("every delta rule candidate is legal, and each bucket's workload lies 
   }
 }
 
+TEST_CASE("a step's blocks share a value head only where its rows are independent",
+          "[delta_rule]") {
+  const auto kernels = [](const char* fields, const char* changes, const char* arch = "sm_90a") {
+    const auto operation = make_operation(descriptor_with(fields));
+    Config config = operation->candidates(0, arch_target(arch)).front();
+    config.update(Json::parse(changes));
+    return operation->kernels(config, arch_target(arch));
+  };
+  CHECK_NOTHROW(kernels("{}", R"({"step_splits": 2})"));
+  for (const char* fields :
+       {R"({"conv_taps": 4})", R"({"out_norm": "silu"})", R"({"draft_tokens": 1})"}) {
+    CHECK_REFUSED(kernels(fields, R"({"step_splits": 2})"), invalid("step_splits"));
+  }
+  CHECK_REFUSED(kernels(R"({"head_dim": 64})", R"({"step_threads": 512, "step_blocks": 1})"),
+                invalid("step_threads", "8 values"));
+  CHECK_REFUSED(kernels("{}", R"({"step_bulk": 1})", "sm_80"), invalid("step_bulk"));
+}
+
 TEST_CASE("KDA layers are planned with the gate that the config states", "[delta_rule][deploy]") {
   CHECK(planned(kKimi, "{}", 4) == canonical(R"({"heads": 8, "gate": "softplus", "conv_taps": 4,
       "out_norm": "sigmoid", "norm_eps": 1e-5})"));

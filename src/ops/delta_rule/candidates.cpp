@@ -60,10 +60,25 @@ std::vector<Tiles> wide_options(const Tiles& tiles, int heads, const Descriptor&
   return options;
 }
 
-Tiles with_steps(Tiles tiles, int threads, int blocks) {
-  tiles.step_threads = threads;
-  tiles.step_blocks = blocks;
-  return tiles;
+// A thread takes 32 values of the state, which leaves it 64 registers. Small blocks keep closest to
+// the order of the addresses, and are the faster for it.
+Tiles narrow_tiles(const Descriptor& descriptor, const Target& target) {
+  const int columns = descriptor.is_bare() ? 32 : descriptor.value_dim;
+  const int threads = std::max(columns * descriptor.head_dim / 32, 128);
+  // A thread that stages several channels of several tokens needs more.
+  const bool stages_much = descriptor.draft_tokens > 0 && threads < 512;
+  return {.step_threads = threads,
+          .step_blocks = (stages_much ? 512 : 1024) / threads,
+          .step_splits = descriptor.value_dim / columns,
+          .step_bulk = descriptor.is_bare() && has_bulk_copies(target) ? 1 : 0,
+          .stages = stages_for(descriptor, descriptor.value_dim, target),
+          .unroll = 1};
+}
+
+std::vector<Tiles> step_options(const Tiles& best, const Target& target) {
+  std::vector<Tiles> options(has_bulk_copies(target) ? 2 : 1, best);
+  if (options.size() > 1) options.back().step_bulk = 1 - best.step_bulk;
+  return options;
 }
 
 }  // namespace
@@ -89,11 +104,7 @@ std::size_t bucket_for(const Descriptor& descriptor, const Limits& batch) {
 
 std::vector<Tiles> candidates(const Descriptor& descriptor, std::size_t bucket,
                               const Target& target) {
-  const Tiles narrow{.step_threads = 256,
-                     .step_blocks = 2,
-                     .step_ahead = 128,
-                     .stages = stages_for(descriptor, descriptor.value_dim, target),
-                     .unroll = 1};
+  const Tiles narrow = narrow_tiles(descriptor, target);
   // Many requests may be one prompt among decodes.
   const std::span<const PromptBucket> prompts = prompt_buckets(descriptor);
   const bool has_few_requests = bucket != kSteps && bucket < prompts.size();
@@ -102,7 +113,7 @@ std::vector<Tiles> candidates(const Descriptor& descriptor, std::size_t bucket,
   std::vector<Tiles> wide =
       wide_options(narrow, requests * descriptor.value_heads, descriptor, target);
   if (has_few_requests) return wide;
-  if (bucket == kSteps) return {wide.front(), with_steps(wide.front(), 512, 1)};
+  if (bucket == kSteps) return step_options(wide.front(), target);
   return {wide.front()};
 }
 

@@ -27,6 +27,11 @@ struct Descriptor {
     return gate_bound > 0 && gate_bound * kChunkTokens <= 80;
   }
 
+  // Then a step's rows of the state have nothing in common that it writes.
+  [[nodiscard]] bool is_bare() const {
+    return conv_taps == 0 && out_norm == kNoNorm && draft_tokens == 0;
+  }
+
   [[nodiscard]] std::int64_t conv_channels() const {
     return std::int64_t{2} * heads * head_dim + std::int64_t{value_heads} * value_dim;
   }

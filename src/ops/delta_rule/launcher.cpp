@@ -56,6 +56,7 @@ class DeltaRuleLauncher final : public Launcher {
   DeltaRuleLauncher(const Descriptor& descriptor, const Tiles& tiles,
                     std::span<const Kernel> kernels, int sm_count)
       : descriptor_(descriptor),
+        step_splits_(tiles.step_splits),
         wide_blocks_(tiles.wide_blocks),
         kernels_(kernels.begin(), kernels.end()),
         sm_count_(sm_count) {}
@@ -73,7 +74,7 @@ class DeltaRuleLauncher final : public Launcher {
         kernels_[kWideChunk].launch(std::min(heads, wide_heads()) * wide_blocks_, &params, stream);
       }
     }
-    kernels_[kStep].launch(heads, &params, stream);
+    kernels_[kStep].launch(heads * step_splits_, &params, stream);
   }
 
  private:
@@ -119,6 +120,7 @@ class DeltaRuleLauncher final : public Launcher {
   }
 
   Descriptor descriptor_;
+  int step_splits_;
   int wide_blocks_;
   std::vector<Kernel> kernels_;
   int sm_count_;

@@ -13,7 +13,7 @@ class DeltaRule final : public Operation {
 
   [[nodiscard]] const Json& descriptor() const override { return canonical_; }
 
-  [[nodiscard]] int template_version() const override { return 1; }
+  [[nodiscard]] int template_version() const override { return 2; }
 
   [[nodiscard]] std::vector<Bucket> buckets() const override {
     return delta_rule::buckets(descriptor_);

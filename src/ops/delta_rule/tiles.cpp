@@ -11,10 +11,11 @@ namespace {
 
 constexpr int kMostStages = StageLayout::kBarrierBytes / 16;
 
-constexpr std::array<TileField<Tiles>, 8> kFields = {{
-    {"step_ahead", &Tiles::step_ahead, 0, 1024},
-    {"step_threads", &Tiles::step_threads, 128, 1024},
+constexpr std::array<TileField<Tiles>, 9> kFields = {{
+    {"step_threads", &Tiles::step_threads, 128, 32 * kMostStepPieces},
     {"step_blocks", &Tiles::step_blocks, 1, 8},
+    {"step_splits", &Tiles::step_splits, 1, 4},
+    {"step_bulk", &Tiles::step_bulk, 0, 1},
     {"stages", &Tiles::stages, 3, kMostStages},
     {"unroll", &Tiles::unroll, 1, 8},
     {"wide_blocks", &Tiles::wide_blocks, 1, 4},
@@ -40,10 +41,13 @@ ChunkShape wide_shape(const Tiles& tiles) {
           .stages = tiles.wide_stages};
 }
 
-// For each token that it takes at once: q, k and v, the decays, the output and beta.
-int step_shared_bytes(const Descriptor& descriptor) {
-  const int floats = descriptor.head_channels() + descriptor.head_dim + descriptor.value_dim + 4;
-  return (1 + descriptor.draft_tokens) * floats * static_cast<int>(sizeof(float));
+// As Shared of step.cu, which asserts it.
+int step_shared_bytes(const Descriptor& descriptor, const Tiles& tiles) {
+  const int columns = descriptor.value_dim / tiles.step_splits;
+  const int token = 3 * (descriptor.head_dim + columns) + 4;
+  const int floats = columns * descriptor.head_dim + (1 + descriptor.draft_tokens) * token +
+                     descriptor.draft_tokens * descriptor.head_channels();
+  return 4 * floats + 8 * kMostStepPieces;
 }
 
 std::vector<Constant> constants(const Descriptor& descriptor,
@@ -81,7 +85,6 @@ KernelSpec chunk_spec(const Descriptor& descriptor, const Tiles& tiles, const Ch
                                               {"kValueSplits", shape.value_splits},
                                               {"kTeamBlocks", shape.team_blocks},
                                               {"kStages", shape.stages},
-
                                               {"kAllStages", all_stages},
                                               {"kUnroll", tiles.unroll}})};
 }
@@ -103,6 +106,23 @@ std::string flaw_of(const Descriptor& descriptor, const ChunkShape& shape, const
   return "";
 }
 
+std::string flaw_of_steps(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
+  if (!is_power_of_two(tiles.step_threads) || !is_power_of_two(tiles.step_splits)) {
+    return "step_threads and step_splits must be powers of two";
+  }
+  if (tiles.step_splits > 1 && !descriptor.is_bare()) {
+    return "step_splits must be 1 with a convolution, an output norm or drafts";
+  }
+  if (8 * tiles.step_threads * tiles.step_splits > descriptor.head_dim * descriptor.value_dim) {
+    return "each of step_threads needs 8 values of the state";
+  }
+  if (tiles.step_threads * tiles.step_blocks > kLeastThreadsPerSm) {
+    return fmt::format("step_threads * step_blocks exceeds {}", kLeastThreadsPerSm);
+  }
+  if (tiles.step_bulk != 0 && !has_bulk_copies(target)) return "step_bulk needs sm_90a";
+  return "";
+}
+
 }  // namespace
 
 int most_stages(const Descriptor& descriptor, int columns, const Target& target) {
@@ -118,13 +138,8 @@ Config to_config(const Tiles& tiles) {
 }
 
 std::string flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
-  if (!is_power_of_two(tiles.step_threads) || !is_power_of_two(tiles.unroll)) {
-    return "step_threads and unroll must be powers of two";
-  }
-  if (tiles.step_threads > 8 * descriptor.value_dim) return "step_threads exceeds 8 * value_dim";
-  if (tiles.step_threads * tiles.step_blocks > kLeastThreadsPerSm) {
-    return fmt::format("step_threads * step_blocks exceeds {}", kLeastThreadsPerSm);
-  }
+  if (!is_power_of_two(tiles.unroll)) return "unroll must be a power of two";
+  if (std::string flaw = flaw_of_steps(descriptor, tiles, target); !flaw.empty()) return flaw;
   const std::string flaw = flaw_of(descriptor, ChunkShape{.stages = tiles.stages}, target);
   return flaw.empty() && tiles.wide_blocks > 1 ? flaw_of(descriptor, wide_shape(tiles), target)
                                                : flaw;
@@ -150,9 +165,10 @@ std::vector<KernelSpec> kernel_specs(const Descriptor& descriptor, const Tiles& 
        .template_path = "delta_rule/step.cu",
        .element = descriptor.dtype,
        .threads = tiles.step_threads,
-       .shared_bytes = step_shared_bytes(descriptor),
-       .constants = constants(
-           descriptor, {{"kBlocksPerSm", tiles.step_blocks}, {"kBlocksAhead", tiles.step_ahead}})},
+       .shared_bytes = step_shared_bytes(descriptor, tiles),
+       .constants = constants(descriptor, {{"kBlocksPerSm", tiles.step_blocks},
+                                           {"kValueSplits", tiles.step_splits},
+                                           {"kBulkCopies", tiles.step_bulk != 0}})},
       chunk_spec(descriptor, tiles, {.stages = tiles.stages}, target)};
   if (tiles.wide_blocks > 1)
     specs.push_back(chunk_spec(descriptor, tiles, wide_shape(tiles), target));

@@ -13,7 +13,8 @@ namespace kiln::delta_rule {
 struct Tiles {
   int step_threads = 0;
   int step_blocks = 0;  // on an SM, which caps the step kernel's registers
-  int step_ahead = 0;   // each of its blocks fetches into L2 for the one this much later
+  int step_splits = 0;  // of its blocks, that share out one value head's rows
+  int step_bulk = 0;    // 1: its states come by bulk copies. 0: by cp.async
   int stages = 0;       // chunks that a block of the chunk kernel holds, with a warp for each
   int unroll = 0;       // of a stage's loop over the key channels
   // A second chunk kernel serves batches that would leave SMs idle, unless wide_blocks is 1.
@@ -28,6 +29,7 @@ int most_stages(const Descriptor& descriptor, int columns, const Target& target)
 inline int state_warps(int columns) { return columns / 16; }
 
 inline bool has_teams(const Target& target) { return target.arch == "sm_90a"; }
+inline bool has_bulk_copies(const Target& target) { return target.arch == "sm_90a"; }
 
 Config to_config(const Tiles& tiles);
 
