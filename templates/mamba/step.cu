@@ -92,22 +92,22 @@ KILN_DEVICE Pairs<kRows> advance(const Params& params, const Heads& heads, const
   return narrow(y);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads)
-    mamba_step(const __grid_constant__ Params params) {
-  join_kernel_chain();
-  const int channel = blockIdx.x % kBlocksAcross * kBlockChannels + threadIdx.x / kLanes * kRows;
-  if (channel >= kChannels) return;
-  const StateRequest request = load_state_request(params.batch, blockIdx.x / kBlocksAcross);
-  if (request.length() == 0 || request.length() > params.longest_stepped) return;
+// With kOneToken a request is the token of its index, so only its state has to wait for its slot.
+template <bool kOneToken>
+KILN_DEVICE void serve(const Params& params, int index, int channel) {
+  const StateRequest request = load_state_request(params.batch, index);
+  const bool is_stepped = request.length() > 0 && request.length() <= params.longest_stepped;
+  if (!kOneToken && !is_stepped) return;
 
+  const int first_row = kOneToken ? index : request.begin;
+  Token token(params, first_row, channel);
+  const Heads heads(params, channel);
   const auto pooled = pooled_state(params, request.slot, channel * kStateDim + column_of(0));
   const auto offset = [](int i) {
     return i / kVectors * kStateDim + i % kVectors * kLanes * kVectorValues;
   };
-  Token token(params, request.begin, channel);
-  const Heads heads(params, channel);
   Vector state[kRows][kVectors] = {};
-  if (request.has_state) {
+  if (is_stepped && request.has_state) {
 #pragma unroll
     for (int i = 0; i < kRows * kVectors; ++i) {
       state[i / kVectors][i % kVectors] = pooled.load<kVectorValues>(offset(i));
@@ -115,15 +115,31 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   }
 
 #pragma unroll 1
-  for (int row = request.begin;;) {
+  for (int row = first_row;;) {
     const Pairs<kRows> y = advance(params, heads, token, state);
-    if (threadIdx.x % kLanes == 0) y.store(row_of(params.out, row) + channel);
-    if (++row == request.end) break;
+    if (is_stepped && threadIdx.x % kLanes == 0) y.store(row_of(params.out, row) + channel);
+    if (kOneToken || ++row == request.end) break;
     token = Token(params, row, channel);
   }
 
+  if (!is_stepped) return;
 #pragma unroll
   for (int i = 0; i < kRows * kVectors; ++i) {
     pooled.store(offset(i), state[i / kVectors][i % kVectors]);
+  }
+}
+
+// Only Mamba-1 has enough weights to gain by loading them early. Without a count of blocks, ptxas
+// saves registers there by putting loads behind the first arithmetic.
+extern "C" __global__ void __launch_bounds__(kThreads, kMamba1 ? 1 : 0)
+    mamba_step(const __grid_constant__ Params params) {
+  join_kernel_chain();
+  const int channel = blockIdx.x % kBlocksAcross * kBlockChannels + threadIdx.x / kLanes * kRows;
+  if (kChannels % kBlockChannels != 0 && channel >= kChannels) return;
+  const int index = blockIdx.x / kBlocksAcross;
+  if (kMamba1 && params.batch.q_starts == nullptr) {
+    serve<true>(params, index, channel);
+  } else {
+    serve<false>(params, index, channel);
   }
 }
