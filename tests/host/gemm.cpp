@@ -157,14 +157,27 @@ TEST_CASE("a gemm's cut covers its rows, without allocating", "[gemm]") {
       dense_gemm::parse_descriptor(gemm_descriptor(R"({"inputs": 4096, "outputs": 4096})"));
   const int rows = GENERATE(1, 17, 1000, 1 << 21);
   for (const dense_gemm::Tiles& tiles : ranked_tiles(descriptor, 8192, arch_target("sm_90a"))) {
+    const dense_gemm::RowCutter cutter(descriptor, tiles, 78);
     const std::size_t before = allocation_count();
-    const dense_gemm::Cut cut = cut_rows(descriptor, tiles, rows, 78);
+    const dense_gemm::Cut cut = cutter.cut(rows);
     CHECK(allocation_count() == before);
     const int cluster_rows =
         cut.tile_rows * (tiles.multicast == dense_gemm::kSharedWeights ? 2 : 1);
     CHECK(cut.tile_rows % tiles.token_step == 0);
     CHECK(cut.tile_rows <= tiles.token_tile);
     CHECK(cut.token_tiles == ceil_div(rows, cluster_rows));
+  }
+}
+
+TEST_CASE("a gemm's cut does not depend on the runs before it", "[gemm]") {
+  const dense_gemm::Descriptor descriptor =
+      dense_gemm::parse_descriptor(gemm_descriptor(R"({"inputs": 4096, "outputs": 4096})"));
+  for (const dense_gemm::Tiles& tiles : ranked_tiles(descriptor, 512, arch_target("sm_90a"))) {
+    const dense_gemm::RowCutter used(descriptor, tiles, 132);
+    for (const int rows : {512, 512, 1, 300, 300, 1 << 21, 512}) {
+      const dense_gemm::RowCutter fresh(descriptor, tiles, 132);
+      CHECK(used.cut(rows).tile_rows == fresh.cut(rows).tile_rows);
+    }
   }
 }
 

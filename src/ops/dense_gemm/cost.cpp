@@ -13,7 +13,8 @@ namespace {
 using gemm::wgmma::kSlabRows;
 using gemm::wgmma::operand_bytes;
 
-// Fitted to 276 timings of transposed tiles on an H100, with a median error of about 5%.
+// Fitted to 276 timings of transposed tiles on an H100, with a median error of about 5%. On 112
+// more, of both kinds of 16-bit tile from 512 rows on, it is 3%.
 constexpr double kClocksPerUs = 1670;
 constexpr double kPowerSlowdown = 0.135;  // with every SM busy
 constexpr double kSmLoadBytesPerUs = 97e3;
@@ -51,13 +52,18 @@ int weight_reads(const Tiles& tiles, const Cut& cut) {
   return tiles.multicast == kNoMulticast ? std::max(1, cut.token_tiles - 1) : cut.token_tiles;
 }
 
-Cut cut_at(const Descriptor& descriptor, const Tiles& tiles, int rows, int tile_rows,
-           int sm_count) {
-  const gemm::Shape& shape = descriptor.shape;
-  Cut cut{.tile_rows = tile_rows,
+Cut cut_at(const gemm::Shape& shape, const Tiles& tiles, int rows, int tile_rows) {
+  return {.tile_rows = tile_rows,
           .token_tiles = ceil_div(rows, tile_rows * (tiles.multicast == kSharedWeights ? 2 : 1)),
           .weight_tiles = ceil_div(shape.weight_rows(),
                                    tiles.weight_rows * (tiles.multicast == kSharedTokens ? 2 : 1))};
+}
+
+// On an H100, without the launch.
+double cut_us(const Descriptor& descriptor, const Tiles& tiles, int rows, int tile_rows,
+              int sm_count) {
+  const gemm::Shape& shape = descriptor.shape;
+  const Cut cut = cut_at(shape, tiles, rows, tile_rows);
   const int blocks = cluster_blocks(descriptor, tiles);
   const int resident = std::max(1, sm_count / blocks);
   const double row_bytes = shape.depth * operand_bytes(shape);
@@ -74,16 +80,39 @@ Cut cut_at(const Descriptor& descriptor, const Tiles& tiles, int rows, int tile_
   };
   const int full_waves = cut.tiles() / resident;
   const int left = cut.tiles() % resident;
-  cut.us = full_waves * wave_us(resident) + (left > 0 ? wave_us(left) : 0) +
-           (blocks > 1 ? kClusterUs : 0);
-  return cut;
+  return full_waves * wave_us(resident) + (left > 0 ? wave_us(left) : 0) +
+         (blocks > 1 ? kClusterUs : 0);
+}
+
+struct Height {
+  int tile_rows;
+  double us;
+};
+
+Height cheapest_height(const Descriptor& descriptor, const Tiles& tiles, int rows, int sm_count) {
+  int tile_rows = std::min(tiles.token_tile, round_up(rows, tiles.token_step));
+  Height best{tile_rows, cut_us(descriptor, tiles, rows, tile_rows, sm_count)};
+  while ((tile_rows -= tiles.token_step) > 0) {
+    const double us = cut_us(descriptor, tiles, rows, tile_rows, sm_count);
+    if (us < best.us) best = {tile_rows, us};
+  }
+  return best;
+}
+
+// A tile of few rows takes more of each at once, which is up to 6% faster in a decode.
+int stage_depth(const Descriptor& descriptor, const Tiles& tiles) {
+  constexpr int kDeepest = 512;
+  const gemm::Shape& shape = descriptor.shape;
+  const int rows = tiles.token_tile + tiles.weight_rows;
+  const bool is_slim = rows <= 64 && tiles.token_tile <= 16 && !shape.is_fp8();
+  if (is_slim && descriptor.pieces() == 1 && shape.depth % kDeepest == 0) return kDeepest;
+  return (rows <= 128 ? 256 : 128) / operand_bytes(shape);
 }
 
 // Appends those of the tiles' kinds of cluster that are legal.
 void append_clusters(const Descriptor& descriptor, Tiles tiles, int rows, const Target& target,
                      std::vector<Tiles>& legal) {
-  tiles.depth =
-      (tiles.token_tile + tiles.weight_rows <= 128 ? 256 : 128) / operand_bytes(descriptor.shape);
+  tiles.depth = stage_depth(descriptor, tiles);
   tiles.blocks_per_sm = 1;
   tiles.stream_weights = rows <= tiles.token_tile ? 1 : 0;
   tiles.band_rows = 2048;
@@ -114,7 +143,7 @@ std::vector<Tiles> transposed_tiles(const Descriptor& descriptor, int rows, cons
     // Those would make the same cut as a narrower tile, with fewer stages.
     std::erase_if(legal, [&](const Tiles& tiles) {
       return tiles.token_tile == token_tile &&
-             cut_rows(descriptor, tiles, rows, gemm::kSms).tile_rows <= narrower;
+             cheapest_height(descriptor, tiles, rows, gemm::kSms).tile_rows <= narrower;
     });
     narrower = token_tile;
   }
@@ -139,27 +168,27 @@ void append_upright_tiles(const Descriptor& descriptor, int rows, const Target& 
   }
 }
 
-// The model was fitted to transposed tiles, and checked on upright ones that span a scale block.
+// Of the upright FP8 tiles, the model was checked only on those that span a scale block.
 bool is_well_known(const Descriptor& descriptor, const Tiles& tiles) {
-  return tiles.upright == 0 || (descriptor.shape.is_fp8() && tiles.token_tile == 256 &&
-                                tiles.weight_rows == 128 && tiles.multicast == kSharedWeights);
+  return tiles.upright == 0 || !descriptor.shape.is_fp8() ||
+         (tiles.token_tile == 256 && tiles.weight_rows == 128 && tiles.multicast == kSharedWeights);
 }
 
 }  // namespace
 
-Cut cut_rows(const Descriptor& descriptor, const Tiles& tiles, int rows, int sm_count) {
-  int tile_rows = std::min(tiles.token_tile, round_up(rows, tiles.token_step));
-  Cut best = cut_at(descriptor, tiles, rows, tile_rows, sm_count);
-  while ((tile_rows -= tiles.token_step) > 0) {
-    const Cut cut = cut_at(descriptor, tiles, rows, tile_rows, sm_count);
-    if (cut.us < best.us) best = cut;
+Cut RowCutter::cut(int rows) const {
+  const auto wanted = static_cast<std::uint64_t>(rows);
+  std::uint64_t last = last_.load(std::memory_order_relaxed);
+  if (last >> 32 != wanted) {
+    last = wanted << 32 | cheapest_height(descriptor_, tiles_, rows, sm_count_).tile_rows;
+    last_.store(last, std::memory_order_relaxed);
   }
-  return best;
+  return cut_at(descriptor_.shape, tiles_, rows, static_cast<int>(last & 0xffffffff));
 }
 
 std::vector<Tiles> ranked_tiles(const Descriptor& descriptor, int rows, const Target& target) {
   const auto cost = [&](const Tiles& tiles) {
-    return cut_rows(descriptor, tiles, rows, gemm::kSms).us;
+    return cheapest_height(descriptor, tiles, rows, gemm::kSms).us;
   };
   std::vector<Tiles> legal = transposed_tiles(descriptor, rows, target);
   append_upright_tiles(descriptor, rows, target, legal);

@@ -22,6 +22,7 @@ class WgmmaLauncher final : public Launcher {
                 int sm_count)
       : descriptor_(descriptor),
         tiles_(tiles),
+        cutter_(descriptor, tiles, sm_count),
         gemm_(loaded.front()),
         cast_(loaded.back()),
         sm_count_(sm_count) {}
@@ -32,7 +33,7 @@ class WgmmaLauncher final : public Launcher {
     if (rows == 0) return;
     const Input x =
         InputCast(descriptor_, descriptor_.shape.is_fp8()).launch(cast_, args, workspace, stream);
-    const Cut cut = cut_rows(descriptor_, tiles_, rows, sm_count_);
+    const Cut cut = cutter_.cut(rows);
     const WgmmaParams params = params_of(args, x, rows, cut);
     const int blocks = cluster_blocks(descriptor_, tiles_);
     const int resident = std::max(1, sm_count_ * tiles_.blocks_per_sm / blocks);
@@ -73,6 +74,7 @@ class WgmmaLauncher final : public Launcher {
 
   const Descriptor& descriptor_;
   Tiles tiles_;
+  RowCutter cutter_;
   Kernel gemm_;
   Kernel cast_;
   int sm_count_;
