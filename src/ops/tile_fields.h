@@ -54,6 +54,26 @@ inline void refuse_unknown_fields(const Config& given, const Config& understood)
   }
 }
 
+// These two serve a config that holds one struct's fields and no others.
+template <typename Tiles>
+Config config_of(const Tiles& tiles, std::span<const TileField<Tiles>> fields) {
+  Config config;
+  write_tiles(tiles, fields, "", config);
+  return config;
+}
+
+template <typename Tiles>
+Tiles tiles_of(const Config& config, std::span<const TileField<Tiles>> fields) {
+  const auto tiles = read_tiles(config, fields, "");
+  refuse_unknown_fields(config, config_of(tiles, fields));
+  return tiles;
+}
+
+// `flaw` is null for legal tiles.
+inline void refuse_flaw(const char* flaw) {
+  if (flaw != nullptr) fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
+}
+
 // Cheapest first; equal costs keep their order.
 template <typename Tiles, typename Cost>
 void rank_by_cost(std::vector<Tiles>& options, Cost cost, std::size_t keep) {

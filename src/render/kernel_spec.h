@@ -38,7 +38,7 @@ struct GeneratedFile {
   bool operator==(const GeneratedFile&) const = default;
 };
 
-// All that decides one kernel's source. No text in it comes from a user.
+// All that decides one kernel's source. Only an edit brings a user's text into it.
 struct KernelSpec {
   std::string entry;          // the extern "C" kernel, as "attention_decode"
   std::string template_path;  // under templates/, as "attention/decode.cu"

@@ -3,6 +3,7 @@
 #include "ops/append/arguments.h"
 #include "ops/append/launcher.h"
 #include "ops/families.h"
+#include "ops/family_operation.h"
 #include "ops/row_kernel.h"
 #include "ops/tile_fields.h"
 
@@ -19,22 +20,15 @@ constexpr std::array<TileField<Tiles>, 2> kTileFields = {{
     {"software_fp8", &Tiles::software_fp8, 0, 1},
 }};
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kTileFields); }
 
 bool converts_to_fp8(const Target& target) {
   return !target.arch.starts_with("sm_8") || target.arch == "sm_89";
 }
 
-class Append final : public Operation {
+class Append final : public FamilyOperation<Descriptor, kiln_append_args> {
  public:
-  explicit Append(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit Append(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 1; }
 
@@ -57,33 +51,29 @@ class Append final : public Operation {
     const RowLanes lanes = row_lanes(tiles);
     return {{.entry = "append_to_cache",
              .template_path = "append/append.cu",
-             .element = descriptor_.dtype,
+             .element = parsed().dtype,
              .threads = kRowKernelThreads,
-             .constants = {{"kKeyRows", descriptor_.kv_heads},
-                           {"kKeyWidth", descriptor_.head_dim},
+             .constants = {{"kKeyRows", parsed().kv_heads},
+                           {"kKeyWidth", parsed().head_dim},
                            {"kKeyLanes", lanes.key},
-                           {"kKeyFormat", static_cast<int>(descriptor_.key_format())},
-                           {"kValueRows", descriptor_.value_rows()},
-                           {"kValueWidth", descriptor_.value_width()},
+                           {"kKeyFormat", static_cast<int>(parsed().key_format())},
+                           {"kValueRows", parsed().value_rows()},
+                           {"kValueWidth", parsed().value_width()},
                            {"kValueLanes", lanes.value},
-                           {"kValueFormat", static_cast<int>(descriptor_.kv_format)},
+                           {"kValueFormat", static_cast<int>(parsed().kv_format)},
                            {"kQueryLanes", lanes.query},
-                           {"kPageSize", std::max(descriptor_.page_size, 1)},
-                           {"kComputeScales", descriptor_.scales != Scales::kTensor},
-                           {"kExponentScales", descriptor_.exponent_scales()},
+                           {"kPageSize", std::max(parsed().page_size, 1)},
+                           {"kComputeScales", parsed().scales != Scales::kTensor},
+                           {"kExponentScales", parsed().exponent_scales()},
                            {"kSoftwareFp8", tiles.software_fp8 != 0},
-                           {"kRopeDim", descriptor_.rope_dim},
-                           {"kRopeInterleaved", descriptor_.rope_interleaved}}}};
+                           {"kRopeDim", parsed().rope_dim},
+                           {"kRopeInterleaved", parsed().rope_interleaved}}}};
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& target) const override {
-    return make_launcher(descriptor_, row_lanes(legal_tiles(config, target)), loaded.front());
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_append_args*>(args), device);
+    return make_launcher(parsed(), row_lanes(legal_tiles(config, target)), loaded.front());
   }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const override {
@@ -96,11 +86,10 @@ class Append final : public Operation {
   }
 
  private:
-  [[nodiscard]] bool quantizes() const { return descriptor_.kv_format != Format::kElement; }
+  [[nodiscard]] bool quantizes() const { return parsed().kv_format != Format::kElement; }
 
   [[nodiscard]] Tiles legal_tiles(const Config& config, const Target& target) const {
-    const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-    refuse_unknown_fields(config, to_config(tiles));
+    const auto tiles = tiles_of<Tiles>(config, kTileFields);
     if (quantizes() && tiles.software_fp8 == 0 && !converts_to_fp8(target)) {
       fail(KILN_INVALID_ARGUMENT, "the config is illegal: {} needs software_fp8", target.arch);
     }
@@ -108,13 +97,10 @@ class Append final : public Operation {
   }
 
   [[nodiscard]] RowLanes row_lanes(const Tiles& tiles) const {
-    return {.key = lanes_for_row(descriptor_.head_dim, tiles.lane_chunks),
-            .value = lanes_for_row(descriptor_.value_width(), tiles.lane_chunks),
-            .query = lanes_for_row(descriptor_.rope_dim, tiles.lane_chunks)};
+    return {.key = lanes_for_row(parsed().head_dim, tiles.lane_chunks),
+            .value = lanes_for_row(parsed().value_width(), tiles.lane_chunks),
+            .query = lanes_for_row(parsed().rope_dim, tiles.lane_chunks)};
   }
-
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

@@ -3,16 +3,14 @@
 #include "ops/attention/kernels.h"
 #include "ops/attention/launcher.h"
 #include "ops/families.h"
+#include "ops/family_operation.h"
 
 namespace kiln::attention {
 namespace {
 
-class Attention final : public Operation {
+class Attention final : public FamilyOperation<Descriptor, kiln_attention_args> {
  public:
-  explicit Attention(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit Attention(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 1; }
 
@@ -21,25 +19,21 @@ class Attention final : public Operation {
   [[nodiscard]] std::vector<Config> candidates(std::size_t bucket,
                                                const Target& target) const override {
     std::vector<Config> configs;
-    for (const Tiles& tiles : attention::candidates(descriptor_, bucket, target)) {
-      configs.push_back(to_config(descriptor_, tiles));
+    for (const Tiles& tiles : attention::candidates(parsed(), bucket, target)) {
+      configs.push_back(to_config(parsed(), tiles));
     }
     return configs;
   }
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
-    return kernel_specs(descriptor_, legal_tiles(descriptor_, config, target));
+    return kernel_specs(parsed(), legal_tiles(parsed(), config, target));
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& target) const override {
-    return make_launcher(descriptor_, legal_tiles(descriptor_, config, target), loaded, target);
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_attention_args*>(args), device);
+    return make_launcher(parsed(), legal_tiles(parsed(), config, target), loaded, target);
   }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const override {
@@ -48,12 +42,8 @@ class Attention final : public Operation {
 
   [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
                                             const Target& target) const override {
-    return attention::workspace_bytes(descriptor_, limits, target);
+    return attention::workspace_bytes(parsed(), limits, target);
   }
-
- private:
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

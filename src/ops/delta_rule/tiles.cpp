@@ -131,11 +131,7 @@ int most_stages(const Descriptor& descriptor, int columns, const Target& target)
   return std::min(bytes / layout.bytes(), kMostStages);
 }
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kFields); }
 
 std::string flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Target& target) {
   if (!is_power_of_two(tiles.unroll)) return "unroll must be a power of two";
@@ -146,8 +142,7 @@ std::string flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Targ
 }
 
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
-  const auto tiles = read_tiles<Tiles>(config, kFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
+  const auto tiles = tiles_of<Tiles>(config, kFields);
   if (const std::string flaw = flaw_of(descriptor, tiles, target); !flaw.empty()) {
     fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
   }

@@ -8,6 +8,7 @@
 #include "ops/dense_gemm/arguments.h"
 #include "ops/dense_gemm/backends.h"
 #include "ops/dense_gemm/operands.h"
+#include "ops/family_operation.h"
 #include "ops/tile_fields.h"
 
 namespace kiln::dense_gemm {
@@ -36,12 +37,9 @@ Config tiles_of(Config config) {
   return config;
 }
 
-class Gemm final : public Operation {
+class Gemm final : public FamilyOperation<Descriptor, kiln_gemm_args> {
  public:
-  explicit Gemm(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit Gemm(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 1; }
 
@@ -60,24 +58,20 @@ class Gemm final : public Operation {
                                                const Target& target) const override {
     const Choice choice{target.arch == "sm_90a" ? 1 : 0};
     const int rows = kBucketRows.at(bucket);
-    std::vector<Config> configs = backend_of(choice).candidates(descriptor_, rows, target);
+    std::vector<Config> configs = backend_of(choice).candidates(parsed(), rows, target);
     for (Config& config : configs) write_tiles<Choice>(choice, kChoiceFields, "", config);
     return configs;
   }
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
-    return backend_of(config).kernels(descriptor_, tiles_of(config), target);
+    return backend_of(config).kernels(parsed(), tiles_of(config), target);
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& target) const override {
-    return backend_of(config).launcher(descriptor_, tiles_of(config), loaded, target);
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_gemm_args*>(args), device);
+    return backend_of(config).launcher(parsed(), tiles_of(config), loaded, target);
   }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const override {
@@ -87,14 +81,10 @@ class Gemm final : public Operation {
 
   [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
                                             const Target& /*target*/) const override {
-    if (!descriptor_.shape.is_fp8()) return 0;
+    if (!parsed().shape.is_fp8()) return 0;
     // One of the backends multiplies the form that x is not in.
-    return InputCast(descriptor_, !descriptor_.fp8_x).workspace_bytes(limits.max_tokens);
+    return InputCast(parsed(), !parsed().fp8_x).workspace_bytes(limits.max_tokens);
   }
-
- private:
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

@@ -174,16 +174,11 @@ int most_stages(const Descriptor& descriptor, Tiles tiles, const Target& target)
   return 0;
 }
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kFields); }
 
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
   require_hopper(target);
-  auto tiles = read_tiles<Tiles>(config, kFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
+  auto tiles = tiles_of<Tiles>(config, kFields);
   if (tiles.stages == 0) tiles.stages = most_stages(descriptor, tiles, target);
   const std::string_view reason = objection(descriptor, tiles, target);
   if (!reason.empty()) fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", reason);

@@ -55,15 +55,10 @@ std::string_view objection(const Shape& shape, int token_tile, const Tiles& tile
   return {};
 }
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kFields); }
 
 Tiles legal_tiles(const Shape& shape, int token_tile, const Config& config, const Target& target) {
-  const auto tiles = read_tiles<Tiles>(config, kFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
+  const auto tiles = tiles_of<Tiles>(config, kFields);
   const std::string_view reason = objection(shape, token_tile, tiles, target);
   if (!reason.empty()) fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", reason);
   return tiles;

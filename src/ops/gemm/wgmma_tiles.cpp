@@ -221,11 +221,7 @@ std::string_view objection(const Shape& shape, const Tiles& tiles, const Target&
   return {};
 }
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kFields); }
 
 Tiles legal_tiles(const Shape& shape, int token_tile, const Config& config, const Target& target) {
   require_hopper(target);

@@ -8,6 +8,7 @@
 #include "descriptor/tensor.h"
 #include "grouped_gemm/params.h"
 #include "ops/families.h"
+#include "ops/family_operation.h"
 #include "ops/gemm/selection.h"
 #include "ops/grouped_gemm/arguments.h"
 #include "ops/resources.h"
@@ -82,14 +83,10 @@ class GroupedGemmLauncher final : public Launcher {
   std::unique_ptr<gemm::GemmLauncher> gemm_;
 };
 
-class GroupedGemm final : public Operation {
+class GroupedGemm final : public FamilyOperation<Descriptor, kiln_grouped_gemm_args> {
  public:
   explicit GroupedGemm(const Json& json)
-      : descriptor_(parse_descriptor(json)),
-        canonical_(canonical_json(descriptor_)),
-        projections_{{{descriptor_.shape, ""}}} {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+      : FamilyOperation(parse_descriptor(json)), projections_{{{parsed().shape, ""}}} {}
 
   [[nodiscard]] int template_version() const override { return 2; }
 
@@ -107,8 +104,7 @@ class GroupedGemm final : public Operation {
                                                const Target& target) const override {
     const double rows = kRegimes.at(bucket).typical_rows;
     const gemm::Load load{static_cast<double>(experts()), rows, std::sqrt(rows)};
-    return gemm::candidates(projections_, load, descriptor_.masked ? rows : rows * experts(),
-                            target);
+    return gemm::candidates(projections_, load, parsed().masked ? rows : rows * experts(), target);
   }
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
@@ -117,7 +113,7 @@ class GroupedGemm final : public Operation {
         {.entry = "grouped_gemm_list",
          .template_path = "grouped_gemm/list.cu",
          .threads = 256,
-         .constants = {{"kExperts", experts()}, {"kMasked", descriptor_.masked}}}};
+         .constants = {{"kExperts", experts()}, {"kMasked", parsed().masked}}}};
     gemm::Selection(projections_, config, target).append_kernels(specs);
     return specs;
   }
@@ -126,12 +122,7 @@ class GroupedGemm final : public Operation {
                                                    std::span<const Kernel> loaded,
                                                    const Target& target) const override {
     return std::make_unique<GroupedGemmLauncher>(
-        descriptor_, gemm::Selection(projections_, config, target), loaded, target);
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_grouped_gemm_args*>(args),
-                              device);
+        parsed(), gemm::Selection(projections_, config, target), loaded, target);
   }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const override {
@@ -145,14 +136,12 @@ class GroupedGemm final : public Operation {
 
   [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
                                             const Target& /*target*/) const override {
-    return carve(0, descriptor_.shape, limits.max_tokens).bytes;
+    return carve(0, parsed().shape, limits.max_tokens).bytes;
   }
 
  private:
-  [[nodiscard]] int experts() const { return descriptor_.shape.experts; }
+  [[nodiscard]] int experts() const { return parsed().shape.experts; }
 
-  Descriptor descriptor_;
-  Json canonical_;
   std::array<gemm::Projection, 1> projections_;
 };
 

@@ -2,6 +2,7 @@
 #include <array>
 
 #include "ops/families.h"
+#include "ops/family_operation.h"
 #include "ops/indexer/arguments.h"
 #include "ops/indexer/launcher.h"
 
@@ -17,12 +18,9 @@ struct QueryBucket {
 constexpr std::array<QueryBucket, 3> kBuckets = {{{"q1", 32, 1}, {"q4", 32, 4}, {"long", 1, 1024}}};
 constexpr int kWorkloadKvLen = 32768;
 
-class Indexer final : public Operation {
+class Indexer final : public FamilyOperation<Descriptor, kiln_indexer_args> {
  public:
-  explicit Indexer(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit Indexer(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 2; }
 
@@ -39,7 +37,7 @@ class Indexer final : public Operation {
   [[nodiscard]] std::vector<Config> candidates(std::size_t bucket,
                                                const Target& target) const override {
     std::vector<Config> configs;
-    for (const Tiles& tiles : indexer::candidates(descriptor_, kBuckets.at(bucket).q_len, target)) {
+    for (const Tiles& tiles : indexer::candidates(parsed(), kBuckets.at(bucket).q_len, target)) {
       configs.push_back(to_config(tiles));
     }
     return configs;
@@ -47,17 +45,13 @@ class Indexer final : public Operation {
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
-    return kernel_specs(descriptor_, legal_tiles(descriptor_, config, target));
+    return kernel_specs(parsed(), legal_tiles(parsed(), config, target));
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& target) const override {
-    return make_launcher(descriptor_, legal_tiles(descriptor_, config, target), loaded, target);
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_indexer_args*>(args), device);
+    return make_launcher(parsed(), legal_tiles(parsed(), config, target), loaded, target);
   }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const override {
@@ -72,10 +66,6 @@ class Indexer final : public Operation {
                                             const Target& /*target*/) const override {
     return indexer::workspace_bytes(limits.max_tokens);
   }
-
- private:
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

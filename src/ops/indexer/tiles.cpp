@@ -77,18 +77,11 @@ const char* flaw_of(const Descriptor& descriptor, const Tiles& tiles, const Targ
 
 }  // namespace
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kTileFields); }
 
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
-  const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
-  if (const char* flaw = flaw_of(descriptor, tiles, target)) {
-    fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
-  }
+  const auto tiles = tiles_of<Tiles>(config, kTileFields);
+  refuse_flaw(flaw_of(descriptor, tiles, target));
   return tiles;
 }
 

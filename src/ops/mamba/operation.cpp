@@ -1,4 +1,5 @@
 #include "ops/families.h"
+#include "ops/family_operation.h"
 #include "ops/mamba/arguments.h"
 #include "ops/mamba/candidates.h"
 #include "ops/mamba/kernels.h"
@@ -7,12 +8,9 @@
 namespace kiln::mamba {
 namespace {
 
-class Mamba final : public Operation {
+class Mamba final : public FamilyOperation<Descriptor, kiln_mamba_args> {
  public:
-  explicit Mamba(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit Mamba(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 1; }
 
@@ -21,25 +19,21 @@ class Mamba final : public Operation {
   [[nodiscard]] std::vector<Config> candidates(std::size_t bucket,
                                                const Target& target) const override {
     std::vector<Config> configs;
-    for (const Tiles& tiles : mamba::candidates(descriptor_, bucket, target)) {
-      configs.push_back(to_config(descriptor_, tiles));
+    for (const Tiles& tiles : mamba::candidates(parsed(), bucket, target)) {
+      configs.push_back(to_config(parsed(), tiles));
     }
     return configs;
   }
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
-    return kernel_specs(descriptor_, legal_tiles(descriptor_, config, target));
+    return kernel_specs(parsed(), legal_tiles(parsed(), config, target));
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& target) const override {
-    return make_launcher(descriptor_, legal_tiles(descriptor_, config, target), loaded, target);
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_mamba_args*>(args), device);
+    return make_launcher(parsed(), legal_tiles(parsed(), config, target), loaded, target);
   }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const override {
@@ -48,12 +42,8 @@ class Mamba final : public Operation {
 
   [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
                                             const Target& /*target*/) const override {
-    return mamba::workspace_bytes(descriptor_, limits);
+    return mamba::workspace_bytes(parsed(), limits);
   }
-
- private:
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

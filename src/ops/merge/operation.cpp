@@ -3,6 +3,7 @@
 #include "descriptor/tensor.h"
 #include "merge/params.h"
 #include "ops/families.h"
+#include "ops/family_operation.h"
 #include "ops/merge/arguments.h"
 #include "ops/row_kernel.h"
 #include "ops/tile_fields.h"
@@ -21,15 +22,10 @@ constexpr std::array<TileField<Tiles>, 2> kTileFields = {{
     {"parts_in_flight", &Tiles::parts_in_flight, 1, 4},
 }};
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kTileFields); }
 
 Tiles legal_tiles(const Config& config) {
-  const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
+  const auto tiles = tiles_of<Tiles>(config, kTileFields);
   if (kMaxParts % tiles.parts_in_flight != 0) {
     fail(KILN_INVALID_ARGUMENT, "the config is illegal: parts_in_flight must divide {}", kMaxParts);
   }
@@ -68,12 +64,9 @@ class MergeLauncher final : public Launcher {
   int lanes_;
 };
 
-class Merge final : public Operation {
+class Merge final : public FamilyOperation<Descriptor, kiln_merge_args> {
  public:
-  explicit Merge(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit Merge(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 1; }
 
@@ -90,10 +83,10 @@ class Merge final : public Operation {
     const Tiles tiles = legal_tiles(config);
     return {{.entry = "merge_parts",
              .template_path = "merge/merge.cu",
-             .element = descriptor_.dtype,
+             .element = parsed().dtype,
              .threads = kRowKernelThreads,
-             .constants = {{"kHeads", descriptor_.q_heads},
-                           {"kValueDim", descriptor_.value_dim},
+             .constants = {{"kHeads", parsed().q_heads},
+                           {"kValueDim", parsed().value_dim},
                            {"kLanes", lanes(tiles)},
                            {"kPartsInFlight", tiles.parts_in_flight}}}};
   }
@@ -102,10 +95,6 @@ class Merge final : public Operation {
                                                    std::span<const Kernel> loaded,
                                                    const Target& /*target*/) const override {
     return std::make_unique<MergeLauncher>(loaded.front(), lanes(legal_tiles(config)));
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_merge_args*>(args), device);
   }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const override {
@@ -119,11 +108,8 @@ class Merge final : public Operation {
 
  private:
   [[nodiscard]] int lanes(const Tiles& tiles) const {
-    return lanes_for_row(descriptor_.value_dim, tiles.lane_chunks);
+    return lanes_for_row(parsed().value_dim, tiles.lane_chunks);
   }
-
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

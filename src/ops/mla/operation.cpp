@@ -1,4 +1,5 @@
 #include "ops/families.h"
+#include "ops/family_operation.h"
 #include "ops/mla/arguments.h"
 #include "ops/mla/candidates.h"
 #include "ops/mla/launcher.h"
@@ -6,21 +7,18 @@
 namespace kiln::mla {
 namespace {
 
-class Mla final : public Operation {
+class Mla final : public FamilyOperation<Descriptor, kiln_mla_args> {
  public:
-  explicit Mla(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit Mla(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 2; }
 
-  [[nodiscard]] std::vector<Bucket> buckets() const override { return mla::buckets(descriptor_); }
+  [[nodiscard]] std::vector<Bucket> buckets() const override { return mla::buckets(parsed()); }
 
   [[nodiscard]] std::vector<Config> candidates(std::size_t bucket,
                                                const Target& target) const override {
     std::vector<Config> configs;
-    for (const Tiles& tiles : mla::candidates(descriptor_, bucket, target)) {
+    for (const Tiles& tiles : mla::candidates(parsed(), bucket, target)) {
       configs.push_back(to_config(tiles));
     }
     return configs;
@@ -28,31 +26,23 @@ class Mla final : public Operation {
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
-    return kernel_specs(descriptor_, legal_tiles(descriptor_, config, target), target);
+    return kernel_specs(parsed(), legal_tiles(parsed(), config, target), target);
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& target) const override {
-    return make_launcher(descriptor_, legal_tiles(descriptor_, config, target), loaded, target);
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_mla_args*>(args), device);
+    return make_launcher(parsed(), legal_tiles(parsed(), config, target), loaded, target);
   }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const override {
-    return mla::bucket_for(descriptor_, batch);
+    return mla::bucket_for(parsed(), batch);
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Limits& /*limits*/,
                                             const Target& target) const override {
-    return mla::workspace_bytes(descriptor_, target);
+    return mla::workspace_bytes(parsed(), target);
   }
-
- private:
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

@@ -174,15 +174,10 @@ std::string_view objection(const Descriptor& descriptor, const Tiles& tiles, con
   return reason;
 }
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kFields); }
 
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
-  const Tiles tiles = read_tiles<Tiles>(config, kFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
+  const Tiles tiles = tiles_of<Tiles>(config, kFields);
   const std::string_view reason = objection(descriptor, tiles, target);
   if (!reason.empty()) fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", reason);
   return tiles;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/family_operation.h"
 #include "ops/placement/arguments.h"
 #include "ops/placement/tiles.h"
 #include "ops/resources.h"
@@ -47,18 +48,15 @@ class PlacementLauncher final : public Launcher {
   Kernel place_;
 };
 
-class Placement final : public Operation {
+class Placement final : public FamilyOperation<Descriptor, kiln_placement_args> {
  public:
-  explicit Placement(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit Placement(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 2; }
 
   [[nodiscard]] std::vector<Bucket> buckets() const override {
-    return {{"p32768", {{"tokens", kTypicalPairs[kFewPairs] / descriptor_.top_k}}},
-            {"large", {{"tokens", kTypicalPairs[kManyPairs] / descriptor_.top_k}}}};
+    return {{"p32768", {{"tokens", kTypicalPairs[kFewPairs] / parsed().top_k}}},
+            {"large", {{"tokens", kTypicalPairs[kManyPairs] / parsed().top_k}}}};
   }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const override {
@@ -68,7 +66,7 @@ class Placement final : public Operation {
   [[nodiscard]] std::vector<Config> candidates(std::size_t bucket,
                                                const Target& target) const override {
     std::vector<Config> configs;
-    for (const Tiles& tiles : placement::candidates(descriptor_, kTypicalPairs[bucket], target)) {
+    for (const Tiles& tiles : placement::candidates(parsed(), kTypicalPairs[bucket], target)) {
       configs.push_back(to_config(tiles));
     }
     return configs;
@@ -76,35 +74,28 @@ class Placement final : public Operation {
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
-    return kernel_specs(descriptor_, legal_tiles(descriptor_, config, target));
+    return kernel_specs(parsed(), legal_tiles(parsed(), config, target));
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& target) const override {
-    return std::make_unique<PlacementLauncher>(descriptor_,
-                                               legal_tiles(descriptor_, config, target), loaded);
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_placement_args*>(args), device);
+    return std::make_unique<PlacementLauncher>(parsed(), legal_tiles(parsed(), config, target),
+                                               loaded);
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Limits& limits,
                                             const Target& /*target*/) const override {
     Params params{.tiles = tiles_for(pairs_of(limits), kLeastThreads)};
-    return carve_workspace(descriptor_, 0, params);
+    return carve_workspace(parsed(), 0, params);
   }
 
  private:
   [[nodiscard]] int pairs_of(const Limits& limits) const {
     const std::int64_t tokens =
-        std::clamp<std::int64_t>(limits.max_tokens, 1, kMaxPairs / descriptor_.top_k);
-    return static_cast<int>(tokens) * descriptor_.top_k;
+        std::clamp<std::int64_t>(limits.max_tokens, 1, kMaxPairs / parsed().top_k);
+    return static_cast<int>(tokens) * parsed().top_k;
   }
-
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

@@ -28,15 +28,10 @@ bool fits(const Descriptor& descriptor, int threads, const Target& target) {
 
 int count_columns(const Descriptor& descriptor) { return round_up(descriptor.experts + 1, 8); }
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kTileFields); }
 
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
-  const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
+  const auto tiles = tiles_of<Tiles>(config, kTileFields);
   if (tiles.threads % 32 != 0 || !fits(descriptor, tiles.threads, target)) {
     fail(KILN_INVALID_ARGUMENT,
          "the config is illegal: threads must be whole warps, whose counts fit in shared memory");

@@ -2,6 +2,7 @@
 
 #include "descriptor/tensor.h"
 #include "gemm/repack_params.h"
+#include "ops/family_operation.h"
 #include "ops/repack/arguments.h"
 #include "ops/resources.h"
 #include "ops/tile_fields.h"
@@ -37,12 +38,9 @@ class RepackLauncher final : public Launcher {
 };
 
 // It runs once for a model, so it has nothing to tune: its one config is empty.
-class Repack final : public Operation {
+class Repack final : public FamilyOperation<Descriptor, kiln_repack_args> {
  public:
-  explicit Repack(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit Repack(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 1; }
 
@@ -58,8 +56,8 @@ class Repack final : public Operation {
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& /*target*/) const override {
     refuse_unknown_fields(config, Config::object());
-    const gemm::Shape& shape = descriptor_.shape;
-    if (!descriptor_.transposes()) return {gemm::repack_spec(shape, descriptor_.checkpoint)};
+    const gemm::Shape& shape = parsed().shape;
+    if (!parsed().transposes()) return {gemm::repack_spec(shape, parsed().checkpoint)};
     return {{.entry = "gemm_repack_transposed",
              .template_path = "gemm/repack_transposed.cu",
              .element = shape.dtype,
@@ -70,11 +68,7 @@ class Repack final : public Operation {
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& /*config*/,
                                                    std::span<const Kernel> loaded,
                                                    const Target& /*target*/) const override {
-    return std::make_unique<RepackLauncher>(descriptor_, loaded.front());
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_repack_args*>(args), device);
+    return std::make_unique<RepackLauncher>(parsed(), loaded.front());
   }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& /*batch*/) const override { return 0; }
@@ -83,10 +77,6 @@ class Repack final : public Operation {
                                             const Target& /*target*/) const override {
     return 0;
   }
-
- private:
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

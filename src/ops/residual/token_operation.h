@@ -3,30 +3,24 @@
 #include <algorithm>
 #include <utility>
 
+#include "ops/family_operation.h"
 #include "ops/residual/common.h"
 #include "ops/tile_fields.h"
 
 namespace kiln::residual {
 
 // The part of an Operation that is the same for all residual families, which see only legal Tiles
-// and never a Config. `canonical_json` and `validate_arguments` are found in the descriptor's
-// namespace.
+// and never a Config.
 template <typename Descriptor, typename Args, typename Tiles>
-class TokenOperation : public Operation {
+class TokenOperation : public FamilyOperation<Descriptor, Args> {
  public:
   TokenOperation(const Descriptor& parsed, std::span<const TileField<Tiles>> fields)
-      : parsed_(parsed), canonical_(canonical_json(parsed)), fields_(fields) {}
-
-  [[nodiscard]] const Json& descriptor() const final { return canonical_; }
+      : FamilyOperation<Descriptor, Args>(parsed), fields_(fields) {}
 
   [[nodiscard]] std::vector<Bucket> buckets() const final { return token_buckets(); }
 
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const final {
     return token_bucket_for(batch);
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const final {
-    return validate_arguments(parsed_, *static_cast<const Args*>(args), device);
   }
 
   // At small sizes, several guesses come to the same config.
@@ -35,7 +29,7 @@ class TokenOperation : public Operation {
     std::vector<Config> distinct;
     for (const Tiles& tiles : guesses(static_cast<TokenBucket>(bucket), target)) {
       if (flaw_of(tiles, target) != nullptr) continue;
-      Config config = to_config(tiles);
+      Config config = config_of<Tiles>(tiles, fields_);
       if (std::ranges::count(distinct, config) == 0) distinct.push_back(std::move(config));
     }
     return distinct;
@@ -57,9 +51,6 @@ class TokenOperation : public Operation {
     return 0;
   }
 
- protected:
-  [[nodiscard]] const Descriptor& parsed() const { return parsed_; }
-
  private:
   // Best first. Those with a flaw are dropped, and one must have none.
   [[nodiscard]] virtual std::vector<Tiles> guesses(TokenBucket bucket,
@@ -75,23 +66,12 @@ class TokenOperation : public Operation {
                                                                std::span<const Kernel> loaded,
                                                                const Target& target) const = 0;
 
-  [[nodiscard]] Config to_config(const Tiles& tiles) const {
-    Config config;
-    write_tiles<Tiles>(tiles, fields_, "", config);
-    return config;
-  }
-
   [[nodiscard]] Tiles legal_tiles(const Config& config, const Target& target) const {
-    const auto tiles = read_tiles<Tiles>(config, fields_, "");
-    refuse_unknown_fields(config, to_config(tiles));
-    if (const char* flaw = flaw_of(tiles, target)) {
-      fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
-    }
+    const auto tiles = tiles_of<Tiles>(config, fields_);
+    refuse_flaw(flaw_of(tiles, target));
     return tiles;
   }
 
-  Descriptor parsed_;
-  Json canonical_;
   std::span<const TileField<Tiles>> fields_;
 };
 

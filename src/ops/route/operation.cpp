@@ -16,11 +16,7 @@ struct Tiles {
 
 constexpr std::array<TileField<Tiles>, 1> kTileFields = {{{"warps", &Tiles::warps, 1, 8}}};
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kTileFields); }
 
 class RouteLauncher final : public Launcher {
  public:
@@ -61,8 +57,7 @@ class Route final : public Operation {
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& /*target*/) const override {
-    const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-    refuse_unknown_fields(config, to_config(tiles));
+    const auto tiles = tiles_of<Tiles>(config, kTileFields);
     return {{.entry = "moe_top_k",
              .template_path = "moe/top_k.cu",
              .threads = tiles.warps * 32,

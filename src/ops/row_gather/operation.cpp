@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "ops/family_operation.h"
 #include "ops/row_gather/arguments.h"
 #include "ops/row_kernel.h"
 #include "ops/tile_fields.h"
@@ -24,11 +25,7 @@ constexpr std::array<TileField<Tiles>, 4> kTileFields = {{
     {"by_head", &Tiles::by_head, 0, 1},
 }};
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kTileFields); }
 
 int team_lanes(const Descriptor& descriptor) {
   return lanes_for_row(8 * descriptor.row_chunks(), 1);
@@ -36,8 +33,7 @@ int team_lanes(const Descriptor& descriptor) {
 
 // A warp finds at most 32 rows at a time, so the teams of a narrow row take fewer loads.
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config) {
-  auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
+  auto tiles = tiles_of<Tiles>(config, kTileFields);
   tiles.loads = std::min(tiles.loads, team_lanes(descriptor));
   return tiles;
 }
@@ -63,12 +59,9 @@ class GatherLauncher final : public Launcher {
   Kernel kernel_;
 };
 
-class RowGather final : public Operation {
+class RowGather final : public FamilyOperation<Descriptor, kiln_row_gather_args> {
  public:
-  explicit RowGather(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit RowGather(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 1; }
 
@@ -86,16 +79,16 @@ class RowGather final : public Operation {
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& /*target*/) const override {
-    const Tiles tiles = legal_tiles(descriptor_, config);
+    const Tiles tiles = legal_tiles(parsed(), config);
     return {{.entry = "row_gather",
              .template_path = "row_gather/row_gather.cu",
-             .element = descriptor_.dtype,
+             .element = parsed().dtype,
              .threads = 32 * tiles.warps,
-             .constants = {{"kHeads", descriptor_.heads},
-                           {"kHeadDim", descriptor_.head_dim},
-                           {"kIsFp8", descriptor_.is_fp8()},
-                           {"kNgram", descriptor_.ngram},
-                           {"kTeamLanes", team_lanes(descriptor_)},
+             .constants = {{"kHeads", parsed().heads},
+                           {"kHeadDim", parsed().head_dim},
+                           {"kIsFp8", parsed().is_fp8()},
+                           {"kNgram", parsed().ngram},
+                           {"kTeamLanes", team_lanes(parsed())},
                            {"kLoads", tiles.loads},
                            {"kByHead", tiles.by_head != 0}}}};
   }
@@ -103,22 +96,14 @@ class RowGather final : public Operation {
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& /*target*/) const override {
-    return std::make_unique<GatherLauncher>(descriptor_, legal_tiles(descriptor_, config),
+    return std::make_unique<GatherLauncher>(parsed(), legal_tiles(parsed(), config),
                                             loaded.front());
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_row_gather_args*>(args), device);
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Limits& /*limits*/,
                                             const Target& /*target*/) const override {
     return 0;
   }
-
- private:
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

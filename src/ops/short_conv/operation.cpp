@@ -1,6 +1,7 @@
 #include <array>
 
 #include "ops/families.h"
+#include "ops/family_operation.h"
 #include "ops/resources.h"
 #include "ops/short_conv/arguments.h"
 #include "ops/tile_fields.h"
@@ -21,17 +22,9 @@ constexpr std::array<TileField<Tiles>, 2> kTileFields = {{
 
 enum BucketIndex : std::uint8_t { kFewTokens, kManyTokens };
 
-Config to_config(const Tiles& tiles) {
-  Config config;
-  write_tiles<Tiles>(tiles, kTileFields, "", config);
-  return config;
-}
+Config to_config(const Tiles& tiles) { return config_of<Tiles>(tiles, kTileFields); }
 
-Tiles legal_tiles(const Config& config) {
-  const auto tiles = read_tiles<Tiles>(config, kTileFields, "");
-  refuse_unknown_fields(config, to_config(tiles));
-  return tiles;
-}
+Tiles legal_tiles(const Config& config) { return tiles_of<Tiles>(config, kTileFields); }
 
 class ConvLauncher final : public Launcher {
  public:
@@ -54,12 +47,9 @@ class ConvLauncher final : public Launcher {
   int tile_tokens_;
 };
 
-class ShortConv final : public Operation {
+class ShortConv final : public FamilyOperation<Descriptor, kiln_short_conv_args> {
  public:
-  explicit ShortConv(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit ShortConv(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 1; }
 
@@ -85,33 +75,24 @@ class ShortConv final : public Operation {
     const Tiles tiles = legal_tiles(config);
     return {{.entry = "short_conv",
              .template_path = "short_conv/short_conv.cu",
-             .element = descriptor_.dtype,
+             .element = parsed().dtype,
              .threads = 32 * tiles.warps,
-             .constants = {{"kChannels", descriptor_.channels},
-                           {"kTaps", descriptor_.taps},
-                           {"kSilu", descriptor_.silu},
+             .constants = {{"kChannels", parsed().channels},
+                           {"kTaps", parsed().taps},
+                           {"kSilu", parsed().silu},
                            {"kTileTokens", tiles.tile_tokens}}}};
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& /*target*/) const override {
-    return std::make_unique<ConvLauncher>(loaded.front(), descriptor_.channels,
-                                          legal_tiles(config));
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_short_conv_args*>(args), device);
+    return std::make_unique<ConvLauncher>(loaded.front(), parsed().channels, legal_tiles(config));
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Limits& /*limits*/,
                                             const Target& /*target*/) const override {
     return 0;
   }
-
- private:
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace

@@ -77,9 +77,7 @@ Config to_config(const Descriptor& descriptor, const Tiles& tiles) {
 Tiles legal_tiles(const Descriptor& descriptor, const Config& config, const Target& target) {
   const auto tiles = read_tiles<Tiles>(config, tile_fields(descriptor), "");
   refuse_unknown_fields(config, to_config(descriptor, tiles));
-  if (const char* flaw = flaw_of(descriptor, tiles, target)) {
-    fail(KILN_INVALID_ARGUMENT, "the config is illegal: {}", flaw);
-  }
+  refuse_flaw(flaw_of(descriptor, tiles, target));
   return tiles;
 }
 

@@ -1,6 +1,7 @@
 #include <array>
 
 #include "ops/families.h"
+#include "ops/family_operation.h"
 #include "ops/paged_batch.h"
 #include "ops/resources.h"
 #include "ops/top_k/arguments.h"
@@ -45,30 +46,27 @@ class TopKLauncher final : public Launcher {
   Kernel kernel_;
 };
 
-class TopK final : public Operation {
+class TopK final : public FamilyOperation<Descriptor, kiln_top_k_args> {
  public:
-  explicit TopK(const Json& json)
-      : descriptor_(parse_descriptor(json)), canonical_(canonical_json(descriptor_)) {}
-
-  [[nodiscard]] const Json& descriptor() const override { return canonical_; }
+  explicit TopK(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
   [[nodiscard]] int template_version() const override { return 2; }
 
   [[nodiscard]] std::vector<Bucket> buckets() const override {
     std::vector<Bucket> buckets;
     for (const int rows : kBucketRows) {
-      if (rows < descriptor_.heads) continue;
+      if (rows < parsed().heads) continue;
       buckets.push_back({rows == kBucketRows.back() ? "large" : fmt::format("r{}", rows),
-                         {{"tokens", rows / descriptor_.heads}}});
+                         {{"tokens", rows / parsed().heads}}});
     }
     return buckets;
   }
 
   [[nodiscard]] std::vector<Config> candidates(std::size_t bucket,
                                                const Target& target) const override {
-    const int rows = kBucketRows.at(limits_below(descriptor_.heads) + bucket);
+    const int rows = kBucketRows.at(limits_below(parsed().heads) + bucket);
     std::vector<Config> configs;
-    for (const Tiles& tiles : top_k::candidates(descriptor_, rows, target)) {
+    for (const Tiles& tiles : top_k::candidates(parsed(), rows, target)) {
       configs.push_back(to_config(tiles));
     }
     return configs;
@@ -76,24 +74,20 @@ class TopK final : public Operation {
 
   [[nodiscard]] std::vector<KernelSpec> kernels(const Config& config,
                                                 const Target& target) const override {
-    return {kernel_spec(descriptor_, legal_tiles(descriptor_, config, target))};
+    return {kernel_spec(parsed(), legal_tiles(parsed(), config, target))};
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> launcher(const Config& config,
                                                    std::span<const Kernel> loaded,
                                                    const Target& target) const override {
-    return std::make_unique<TopKLauncher>(descriptor_, legal_tiles(descriptor_, config, target),
+    return std::make_unique<TopKLauncher>(parsed(), legal_tiles(parsed(), config, target),
                                           loaded.front());
-  }
-
-  [[nodiscard]] Limits validate(const void* args, int device) const override {
-    return validate_arguments(descriptor_, *static_cast<const kiln_top_k_args*>(args), device);
   }
 
   // Buckets that one token outgrows are left out.
   [[nodiscard]] std::size_t bucket_for(const Limits& batch) const override {
-    return limits_below(std::max<std::int64_t>(batch.max_tokens, 1) * descriptor_.heads) -
-           limits_below(descriptor_.heads);
+    return limits_below(std::max<std::int64_t>(batch.max_tokens, 1) * parsed().heads) -
+           limits_below(parsed().heads);
   }
 
   [[nodiscard]] std::size_t workspace_bytes(const Limits& /*limits*/,
@@ -105,9 +99,6 @@ class TopK final : public Operation {
   static std::size_t limits_below(std::int64_t rows) {
     return std::lower_bound(kBucketRows.begin(), kBucketRows.end() - 1, rows) - kBucketRows.begin();
   }
-
-  Descriptor descriptor_;
-  Json canonical_;
 };
 
 }  // namespace
