@@ -8,8 +8,10 @@
 
 constexpr int kScores = kKeyTile / 2;
 
-// With narrow heads and long runs of keys, the softmax sets the pace of three warpgroups.
+// With narrow heads and long runs of keys, the softmax sets the pace of three warpgroups. What
+// hides it takes their last free registers, which an uneven group, a soft cap or a stash needs.
 constexpr bool kSoftmaxBound = kTileRows == 192 && kHeadDim <= 64 && kKvFormat == kElementFormat &&
+                               (kGroup & (kGroup - 1)) == 0 && !kSoftCap && !kBatchInvariant &&
                                !kLocal && !kMaskCode && !kScoreCode;
 
 struct TileSoftmax {

@@ -1,3 +1,4 @@
+#include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <filesystem>
@@ -9,6 +10,7 @@
 #include "driver/context.h"
 #include "ops/operation.h"
 #include "render/render.h"
+#include "tests/compile/best_guesses.h"
 
 namespace kiln {
 namespace {
@@ -44,6 +46,16 @@ TEST_CASE("portable attention compiles and fits on every other architecture", "[
       CHECK_FALSE(compile(render(spec), spec.entry, target.arch).cubin.empty());
     }
   }
+}
+
+TEST_CASE("narrow heads stay in registers with any group and feature", "[attention]") {
+  const std::array descriptors = {
+      R"({"op": "attention", "q_heads": 16, "kv_heads": 2, "head_dim": 64, "page_size": 16})",
+      R"({"op": "attention", "q_heads": 14, "kv_heads": 2, "head_dim": 64, "page_size": 16})",
+      R"({"op": "attention", "q_heads": 8, "kv_heads": 2, "head_dim": 64, "soft_cap": 30})",
+      R"({"op": "attention", "q_heads": 16, "kv_heads": 2, "head_dim": 64, "page_size": 16,
+          "batch_invariant": true})"};
+  test::check_best_guesses(descriptors, arch_target("sm_90a"));
 }
 
 TEST_CASE("the example models' Hopper kernels stay pipelined and in registers", "[attention]") {
