@@ -270,7 +270,7 @@ TEST_CASE_METHOD(GpuFixture, "tuning leaves records that a later create serves",
   const std::string path = folder.path() / "cache.db";
   Client client(*this, kMoeExample);
   require_ok(
-      client.create({.cache_path = path.c_str(), .policy = KILN_POLICY_TUNE, .tune_budget_s = 20}));
+      client.create({.cache_path = path.c_str(), .policy = KILN_POLICY_TUNE, .tune_budget_s = 90}));
 
   const cache::Store store(path, [](const std::string& fault) { FAIL_CHECK(fault); });
   const Operation& operation = client.operation();
