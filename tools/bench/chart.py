@@ -19,7 +19,7 @@ SECTIONS = {
     "MoE": "vLLM, DeepGEMM, Triton",
 }
 WIDTH, LEFT, RIGHT, TOP, ROW = 760, 200, 680, 62, 46
-TICKS = (0.9, 1, 1.25, 1.5, 2, 2.5)
+TICKS = (0.9, 1, 1.25, 1.5, 2, 2.75)
 INK, FAINT, FASTER, SLOWER = "#1f2328", "#656d76", "#c2410c", "#0969da"
 
 
