@@ -110,6 +110,11 @@ Target arch_target(std::string_view arch) {
           .shared_bytes_per_block = found->shared_bytes_per_block};
 }
 
+int usual_sm_count(const Target& target) {
+  const auto* found = std::ranges::find(kArchitectures, target.arch, &Architecture::name);
+  return found == kArchitectures.end() ? target.sm_count : found->sm_count;
+}
+
 CUcontext device_context(int device) {
   const CUdevice handle = device_handle(device);
   CUcontext context = current_context();

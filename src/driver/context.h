@@ -25,6 +25,10 @@ void check_architecture(std::string_view arch);
 // KILN_INVALID_ARGUMENT for an unknown name.
 Target arch_target(std::string_view arch);
 
+// Of most GPUs of the target's architecture. A best guess rests on this and not on the target's own
+// count, so that a cache warmed for the architecture serves each of its GPUs.
+int usual_sm_count(const Target& target);
+
 // The thread's current context if that is on `device`, else the device's primary context. As with
 // the CUDA runtime, a primary context then lives until the process ends.
 CUcontext device_context(int device);

@@ -84,8 +84,12 @@ TEST_CASE_METHOD(Warming, "the needed kernels serve each GPU of an architecture"
   const auto [arch, sm_counts] = GENERATE(table<const char*, std::vector<int>>(
       {{"sm_80", {14, 56}}, {"sm_89", {58}}, {"sm_90a", {16, 78, 114}}, {"sm_120", {188}}}));
   deployment.operations.push_back(make_operation({{"op", "mla"}, {"q_heads", 16}}));
+  deployment.operations.push_back(
+      make_operation({{"op", "delta_rule"}, {"heads", 32}, {"head_dim", 128}}));
+  deployment.operations.push_back(
+      make_operation({{"op", "hyper_connection"}, {"hidden", 2560}, {"rank", 320}}));
   placements = place_on(arch);
-  REQUIRE(placements.size() == 5);
+  REQUIRE(placements.size() == 7);
   put(needed_kernels(placements, store));
   for (const int sm_count : sm_counts) {
     for (const Placement& placement : placements) {

@@ -4,6 +4,8 @@
 #include <array>
 #include <limits>
 
+#include "driver/context.h"
+
 namespace kiln::delta_rule {
 namespace {
 
@@ -43,7 +45,7 @@ std::vector<Tiles> wide_options(const Tiles& tiles, int heads, const Descriptor&
     wide.wide_blocks = blocks;
     wide.wide_team = team ? 1 : 0;
     wide.wide_stages = stages_for(descriptor, descriptor.value_dim / (team ? 1 : blocks), target);
-    const bool fits = blocks == 1 || heads * blocks <= target.sm_count;
+    const bool fits = blocks == 1 || heads * blocks <= usual_sm_count(target);
     if (fits && flaw_of(descriptor, wide, target).empty()) options.push_back(wide);
   };
   // Blocks that split the value channels each prepare every chunk, which must then be cheap.

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 
+#include "driver/context.h"
 #include "hyper_connection/params.h"
 #include "ops/resources.h"
 
@@ -45,11 +46,12 @@ int ring_bytes(const Tiles& tiles, int weight_stages, int weight_rows, int token
 Tiles bulk_from(Tiles tiles, const Descriptor& descriptor, const Target& target) {
   constexpr int kDramBytesPerClock = 1400;
   constexpr int kLaunchClocks = 1700;  // between the starts of the two
-  const int stream_blocks = std::max(target.sm_count / kStreams, 1);
+  const int sm_count = usual_sm_count(target);
+  const int stream_blocks = std::max(sm_count / kStreams, 1);
   const int weight_bytes = kStreams * descriptor.hidden * descriptor.rank * kElementBytes;
   tiles.schedule = kBulk;
   tiles.down_warps = 8;
-  tiles.up_warps = std::clamp(ceil_div(descriptor.hidden, 4 * target.sm_count), 4, 16);
+  tiles.up_warps = std::clamp(ceil_div(descriptor.hidden, 4 * sm_count), 4, 16);
   tiles.block_outputs =
       std::min(ceil_div(descriptor.rank + kExtraOutputs, stream_blocks), kThinOutputs);
   tiles.head_start_clocks =
