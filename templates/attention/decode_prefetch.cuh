@@ -13,12 +13,15 @@ KILN_DEVICE void prefetch_rows(u32 rows, int row_words, RowAddress row_address) 
   if (word < row_words) prefetch_to_l2(row_address(sector % rows) + word);
 }
 
+constexpr i64 kPageBytes = i64(kPageKeys) * kKvHeads * kHeadDim * kKvBytes;
+constexpr bool kPageOffsetsFit = kPageBytes <= 1 << 30;
+
 // A piece of a request's first pages for each of a few lanes. Some block reads them later.
 KILN_DEVICE void prefetch_first_pages(const DecodeParams& params) {
   // All blocks' pieces take DRAM a little over a microsecond.
   constexpr int kPiecesPerBlock = 8;
   constexpr int kPieceBytes = 4096;
-  constexpr int kPagePieces = ceil_div(kPageKeys * kKvHeads * kHeadDim * kKvBytes, kPieceBytes);
+  constexpr int kPagePieces = ceil_div<i64>(kPageBytes, kPieceBytes);
 
   const Batch& batch = params.batch;
   const u32 index = blockIdx.x % batch.requests;
@@ -56,6 +59,6 @@ KILN_DEVICE void prefetch_inputs(const DecodeParams& params) {
     prefetch_rows(has_table ? batch.requests : 1, batch.capacity * batch.table_entry_words,
                   [&](u32 row) { return batch.page_ids + row * batch.table_row_words; });
     constexpr bool kReadsFirstPages = !kSparse && !kLocal && !kMaskCode;
-    if (kReadsFirstPages && has_table) prefetch_first_pages(params);
+    if (kReadsFirstPages && kPageOffsetsFit && has_table) prefetch_first_pages(params);
   }
 }

@@ -1,6 +1,7 @@
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
 #include <filesystem>
 #include <set>
 #include <string>
@@ -56,6 +57,16 @@ TEST_CASE("narrow heads stay in registers with any group and feature", "[attenti
       R"({"op": "attention", "q_heads": 16, "kv_heads": 2, "head_dim": 64, "page_size": 16,
           "batch_invariant": true})"};
   test::check_best_guesses(descriptors, arch_target("sm_90a"));
+}
+
+TEST_CASE("no offset overflows in a page of 2 GiB", "[attention]") {
+  const auto operation = make_operation(Json::parse(
+      R"({"op": "attention", "q_heads": 64, "kv_heads": 64, "head_dim": 256, "page_size": 65536})"));
+  const Target target = arch_target("sm_90a");
+  const KernelSpec decode = best_guess(*operation, 0, target).back();
+  REQUIRE(decode.entry == "attention_decode");
+  CHECK_THAT(compile(render(decode), decode.entry, target.arch).log,
+             !Catch::Matchers::ContainsSubstring("warning"));
 }
 
 TEST_CASE("the example models' Hopper kernels stay pipelined and in registers", "[attention]") {
