@@ -255,6 +255,16 @@ TEST_CASE_METHOD(Cli, "what compile stores, the cache commands and render show")
         source);
 }
 
+TEST_CASE_METHOD(Cli, "a config may still name a retired field") {
+  const auto [descriptor, config] = GENERATE(table<std::string, std::string>(
+      {{R"({"op": "delta_rule", "heads": 2, "head_dim": 128})", R"({"step_ahead": 132})"},
+       {R"({"op": "moe", "experts": 8, "top_k": 2, "hidden": 256, "intermediate": 128})",
+        R"({"token_prefetch_rounds": 3})"}}));
+  const Json kernels = json({"render", descriptor, "--config", config})["kernels"];
+  REQUIRE_FALSE(kernels.empty());
+  CHECK(kernels == json({"render", descriptor, "--config", "{}"})["kernels"]);
+}
+
 TEST_CASE_METHOD(Cli, "prewarm compiles a model's kernels once, for any GPU of the architecture") {
   const Json planned = json({"prewarm", kQwen, "--dry-run"});
   REQUIRE(planned["ops"].size() == 4);

@@ -52,7 +52,7 @@ class Placement final : public FamilyOperation<Descriptor, kiln_placement_args> 
  public:
   explicit Placement(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
-  [[nodiscard]] int template_version() const override { return 2; }
+  [[nodiscard]] int template_version() const override { return 1; }
 
   [[nodiscard]] std::vector<Bucket> buckets() const override {
     return {{"p32768", {{"tokens", kTypicalPairs[kFewPairs] / parsed().top_k}}},
