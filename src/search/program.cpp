@@ -52,7 +52,7 @@ const KernelSpec* counterpart(std::span<const KernelSpec> from, std::size_t inde
 
 }  // namespace
 
-Program::Program(const Operation& operation, Config config, const Target& target,
+Program::Program(const Operation& operation, const Config& config, const Target& target,
                  std::span<const std::string> idle_kernels)
     : operation_(operation),
       target_(target),

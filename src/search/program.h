@@ -23,7 +23,7 @@ class Program {
     std::string text;
   };
 
-  Program(const Operation& operation, Config config, const Target& target,
+  Program(const Operation& operation, const Config& config, const Target& target,
           std::span<const std::string> idle_kernels);
 
   [[nodiscard]] const Config& tiles() const { return tiles_; }

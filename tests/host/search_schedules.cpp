@@ -50,6 +50,7 @@ class Sweep final : public search::Judge {
   // Fastest first.
   [[nodiscard]] std::vector<double> times() const {
     std::vector<double> all;
+    all.reserve(times_.size());
     for (const auto& [config, us] : times_) all.push_back(us);
     std::ranges::sort(all);
     return all;
