@@ -20,6 +20,17 @@ KILN_DEVICE void arrive_in_block(Barrier barrier, u32 rank) {
       : "memory");
 }
 
+// For a whole warp. The loads of all kBlocks blocks write the stage, so each block is told.
+template <int kBlocks, int kStages>
+KILN_DEVICE void release_stage(Ring<kStages>& stages) {
+  if constexpr (kBlocks > 1) {
+    if (lane_index() < kBlocks) arrive_in_block(stages.empty(), lane_index());
+    stages.advance();
+  } else {
+    stages.release();
+  }
+}
+
 // From this block's shared memory to that of another, whose barrier counts the bytes. `target` and
 // `barrier` are given as if they were in this block.
 KILN_DEVICE void copy_to_block(u32 rank, u32 target, u32 source, u32 bytes, Barrier barrier) {

@@ -56,9 +56,10 @@ KILN_DEVICE void named_barrier_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Dependent launch. Every kernel waits before it lets the next one start, so a kernel may read,
-// ahead of its own wait, whatever was written before its predecessor began. Pointers are never
-// __restrict__, which would let loads rise above the wait.
+// Dependent launch. As a rule a kernel waits before it lets the next one start, so a kernel may
+// read, ahead of its own wait, whatever was written before its predecessor began. An exception says
+// why its successor is safe. Pointers are never __restrict__, which would let loads rise above the
+// wait.
 // Before Hopper, kernels run one after another.
 KILN_DEVICE void wait_for_previous_kernel() {
   if constexpr (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");

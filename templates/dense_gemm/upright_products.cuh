@@ -94,15 +94,6 @@ struct UprightProducts {
   // Without a loop around them, ptxas serialises the products. gridDim.y is a 1 that it cannot see.
   static KILN_DEVICE int steps() { return kPieceSteps > 1 ? kPieceSteps : gridDim.y; }
 
-  static KILN_DEVICE void release_stage(StageRing& stages) {
-    if constexpr (kMulticast) {
-      if (lane_index() < kSharingBlocks) arrive_in_block(stages.empty(), lane_index());
-      stages.advance();
-    } else {
-      stages.release();
-    }
-  }
-
   KILN_DEVICE void pin_sums() {
 #pragma unroll
     for (int slab = 0; slab < kTokenSlabs; ++slab) pin<kSlabSums>(sums[slab]);
@@ -132,10 +123,10 @@ struct UprightProducts {
       wgmma_commit();
       ring.advance();
       wgmma_wait<1>();
-      if (step > 0) release_stage(unreleased);
+      if (step > 0) release_stage<kSharingBlocks>(unreleased);
     }
     wgmma_wait<0>();
-    release_stage(unreleased);
+    release_stage<kSharingBlocks>(unreleased);
     pin_sums();
   }
 
@@ -166,7 +157,7 @@ struct UprightProducts {
         wgmma_wait<0>();
         if (index == kParts - 1) {
           __syncwarp();
-          release_stage(ring);
+          release_stage<kSharingBlocks>(ring);
         }
         pin<kSlabSums>(part);
         factors.add(sums[slab], part);

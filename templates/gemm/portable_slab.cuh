@@ -71,12 +71,6 @@ struct Slab {
     if constexpr (kIsFp8Block) copy_block_scales(address + kUnitScalesOffset, step);
   }
 
-  KILN_DEVICE void prefetch(int step) const {
-    for_each_chunk(step, [](u32, const unsigned char* chunk, bool exists) {
-      if (exists && lane_index() % 2 == 0) prefetch_to_l2(chunk);  // once a sector
-    });
-  }
-
  private:
   KILN_DEVICE const unsigned char* values() const {
     return source.values + expert * source.expert_bytes;

@@ -36,15 +36,6 @@ struct Products {
   // Without a loop around them, ptxas serialises the products. gridDim.y is a 1 that it cannot see.
   static KILN_DEVICE int steps() { return kSteps > 1 ? kSteps : gridDim.y; }
 
-  static KILN_DEVICE void release_stage(StageRing& stages) {
-    if constexpr (kMulticast) {
-      if (lane_index() < kSharingBlocks) arrive_in_block(stages.empty(), lane_index());
-      stages.advance();
-    } else {
-      stages.release();
-    }
-  }
-
   template <int kWidth>
   KILN_DEVICE void pin_sums() {
 #pragma unroll
@@ -79,11 +70,11 @@ struct Products {
       wgmma_commit();
       ring.advance();
       wgmma_wait<kOverlapSteps ? 1 : 0>();
-      if (!kOverlapSteps || step > 0) release_stage(unreleased);
+      if (!kOverlapSteps || step > 0) release_stage<kSharingBlocks>(unreleased);
     }
     if constexpr (kOverlapSteps) {
       wgmma_wait<0>();
-      release_stage(unreleased);
+      release_stage<kSharingBlocks>(unreleased);
     }
     pin_sums<kWidth>();
   }
@@ -125,7 +116,8 @@ struct Products {
 #pragma unroll
         for (auto& part_scale : part_scales) part_scale.template prepare<kCount>();
         wgmma_wait<0>();
-        if (!Scales::kLieInStage && first + kTogether == kParts) release_stage(ring);
+        if (!Scales::kLieInStage && first + kTogether == kParts)
+          release_stage<kSharingBlocks>(ring);
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
           float* totals = sums[(first + i) % kSlabs];
@@ -136,7 +128,7 @@ struct Products {
       }
       if constexpr (Scales::kLieInStage) {
         __syncwarp();
-        release_stage(ring);
+        release_stage<kSharingBlocks>(ring);
       }
     }
   }

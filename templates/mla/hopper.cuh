@@ -22,16 +22,6 @@ constexpr int kGroupColumns = kValueDim / 2;
 // Then a segment's result is written while all three stages of the next one load.
 constexpr bool kRefillsFirst = kSparse;
 
-// Under multicast both blocks' loads write the stage, so both are told.
-KILN_DEVICE void release_stage(StageRing& stages) {
-  if constexpr (kMulticast) {
-    if (lane_index() < kClusterBlocks) arrive_in_block(stages.empty(), lane_index());
-    stages.advance();
-  } else {
-    stages.release();
-  }
-}
-
 KILN_DEVICE void multiply_values(Accumulator<kGroupColumns>& out, int stage, int first_column) {
   const Tile tile = tile_of(stage);
   const Tile probabilities{uniform(tile.row_address(kProbabilityPanel, 0))};
@@ -72,7 +62,7 @@ KILN_DEVICE void accumulate_segments(const Params& params, int warp) {
         out.rescale(shared().rescale[stages.stage] + first_row);
         multiply_values(out, stages.stage, first_column);
       }
-      release_stage(stages);
+      release_stage<kClusterBlocks>(stages);
       loader.load_next();
     }
     if (kUnrotateOut && first_column > 0) {

@@ -95,11 +95,6 @@ struct Share {
     commit_copies();
   }
 
-  KILN_DEVICE void prefetch(int index) const {
-    const Item at = item(index);
-    source(at.slot, at.slab).prefetch(at.step);
-  }
-
   // Every column of the product is the one token's.
   KILN_DEVICE void multiply(int index, u32 stage, float* warp_sums) const {
     const Item at = item(index);
@@ -178,11 +173,6 @@ extern "C" __global__ void __maxnreg__(kRegisters)
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) {
     share.copy(warp + stage * kWarps, ring + stage * kSlabStepBytes);
-  }
-  if constexpr (kIsDown && kPrefetchRounds > 0) {
-    const int end = min(share.items, int(kWarps) * (kStages + kPrefetchRounds));
-#pragma unroll 1
-    for (int index = warp + kStages * kWarps; index < end; index += kWarps) share.prefetch(index);
   }
   const float bias = share.own_bias();
 

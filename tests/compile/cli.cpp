@@ -256,8 +256,10 @@ TEST_CASE_METHOD(Cli, "what compile stores, the cache commands and render show")
 }
 
 TEST_CASE_METHOD(Cli, "a config may still name a retired field") {
-  const std::string descriptor = R"({"op": "delta_rule", "heads": 2, "head_dim": 128})";
-  const std::string config = R"({"step_ahead": 132})";
+  const auto [descriptor, config] = GENERATE(table<std::string, std::string>(
+      {{R"({"op": "delta_rule", "heads": 2, "head_dim": 128})", R"({"step_ahead": 132})"},
+       {R"({"op": "moe", "experts": 8, "top_k": 2, "hidden": 256, "intermediate": 128})",
+        R"({"token_prefetch_rounds": 3})"}}));
   const Json kernels = json({"render", descriptor, "--config", config})["kernels"];
   REQUIRE_FALSE(kernels.empty());
   CHECK(kernels == json({"render", descriptor, "--config", "{}"})["kernels"]);

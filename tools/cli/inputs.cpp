@@ -84,8 +84,8 @@ Config merge_config(Config best_guess, const Json& changes) {
          best_guess.dump());
   }
   best_guess.update(changes);
-  // Delta-rule configs of earlier releases name this field, which never affected a result.
-  best_guess.erase("step_ahead");
+  // Configs of earlier releases name these. No kernel has them, and neither affected a result.
+  for (const char* retired : {"step_ahead", "token_prefetch_rounds"}) best_guess.erase(retired);
   return best_guess;
 }
 

@@ -27,8 +27,7 @@ struct StreamTiles {
 struct Tiles {
   StreamTiles up;
   StreamTiles down;
-  int lead_kb = 0;          // what a block of gate/up has left to multiply when down may start
-  int prefetch_rounds = 0;  // steps past its ring that a warp of down prefetches to L2
+  int lead_kb = 0;  // what a block of gate/up has left to multiply when down may start
 };
 
 constexpr std::array<TileField<StreamTiles>, 4> kStreamFields = {{
@@ -38,9 +37,8 @@ constexpr std::array<TileField<StreamTiles>, 4> kStreamFields = {{
     {"most_slabs", &StreamTiles::most_slabs, 1, 32},
 }};
 
-constexpr std::array<TileField<Tiles>, 2> kOverlapFields = {{
+constexpr std::array<TileField<Tiles>, 1> kOverlapFields = {{
     {"lead_kb", &Tiles::lead_kb, 0, 65536},
-    {"prefetch_rounds", &Tiles::prefetch_rounds, 0, 64},
 }};
 
 // What one of the two kernels does for one token.
@@ -121,7 +119,6 @@ struct Recipe {
   int down_warps;
   int up_ring_kb = 64;
   int lead_kb = 128;
-  int prefetch_kb = 0;
 };
 
 // With as many stages as `room` bytes hold, or as the work fills. Empty if that is too few.
@@ -169,9 +166,7 @@ std::optional<Tiles> follow(const Recipe& recipe, const Descriptor& descriptor, 
   for (const int room : {has_dependent_launch(target) ? beside_up : whole, whole}) {
     for (const int warps : {recipe.down_warps, recipe.down_warps / 2}) {
       if (const auto down_tiles = fit(down, tokens, warps, 32 / shrink, room)) {
-        const int prefetch_kb = has_dependent_launch(target) ? recipe.prefetch_kb : 0;
-        return Tiles{*up_tiles, *down_tiles, recipe.lead_kb,
-                     prefetch_kb * 1024 / round_bytes(down, *down_tiles)};
+        return Tiles{*up_tiles, *down_tiles, recipe.lead_kb};
       }
     }
   }
@@ -193,13 +188,11 @@ KernelSpec kernel_spec(const Descriptor& descriptor, const Half& half, const Til
   std::vector<Constant> constants = slab::constants(half.shape, own.step_units);
   const std::vector<Constant> routing = routing_constants(descriptor);
   constants.insert(constants.end(), routing.begin(), routing.end());
-  constants.insert(constants.end(),
-                   {{"kIsDown", half.is_down},
-                    {"kStages", own.stages},
-                    {"kMostSlabs", own.most_slabs},
-                    {"kRegisters", registers(half, tiles)},
-                    {"kLeadItems", half.is_down ? 0 : lead_items},
-                    {"kPrefetchRounds", half.is_down ? tiles.prefetch_rounds : 0}});
+  constants.insert(constants.end(), {{"kIsDown", half.is_down},
+                                     {"kStages", own.stages},
+                                     {"kMostSlabs", own.most_slabs},
+                                     {"kRegisters", registers(half, tiles)},
+                                     {"kLeadItems", half.is_down ? 0 : lead_items}});
   return {.entry = "moe_token",
           .template_path = "moe/token.cu",
           .element = descriptor.dtype,
@@ -294,7 +287,6 @@ std::vector<Config> options(const Descriptor& descriptor, int tokens, const Targ
       {.up_warps = up, .down_warps = many, .lead_kb = lead_kb},
       {.up_warps = up, .down_warps = many, .lead_kb = 64},
       {.up_warps = up, .down_warps = many, .lead_kb = 384 - lead_kb},
-      {.up_warps = up, .down_warps = many, .prefetch_kb = 96},
       {.up_warps = up == 8 ? many : 8, .down_warps = many},
       {.up_warps = up, .down_warps = many, .up_ring_kb = 96, .lead_kb = 160},
       {.up_warps = 8, .down_warps = many, .up_ring_kb = 40, .lead_kb = lead_kb},
