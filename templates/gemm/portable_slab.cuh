@@ -109,7 +109,13 @@ struct Slab {
 #pragma unroll
         for (int first = 0; first < kRowChunks; first += kRowLanes) {
           const u32 chunk = first + lane % kRowLanes;
-          visit(chunk_offset(chunk / kUnitChunks, row, chunk % kUnitChunks), start + first * 16,
+          // The layout repeats every 8 rows and 8 chunks. Untold, ptxas holds each offset in a
+          // register of its own, and spills.
+          const int repeats = first / 8 * kSlabRows * 128 + first_row / 8 * 8 * kUnitRowBytes;
+          const u32 within = first % 8 + lane % kRowLanes;
+          const u32 offset = chunk_offset(within / kUnitChunks, first_row % 8 + lane / kRowLanes,
+                                          within % kUnitChunks);
+          visit(offset + repeats, start + first * 16,
                 is_within_depth(step * kStepDepth + chunk * (kUnitDepth / kUnitChunks)));
         }
       }

@@ -95,17 +95,11 @@ struct Share {
     commit_copies();
   }
 
-  // Every column of the product is the one token's.
   KILN_DEVICE void multiply(int index, u32 stage, float* warp_sums) const {
     const Item at = item(index);
     const u32 first_unit = (kIsDown ? at.slot * Input::kRowUnits : 0) + at.step * kStepUnits;
-    float sums[4] = {};
-#pragma unroll
-    for (int unit = 0; unit < kStepUnits; ++unit) {
-      input_rows().accumulate(sums, stage, unit, first_unit + unit);
-    }
     const int row = lane_index() / 4 + lane_index() % 2 * 8;
-    float sum = row < 8 ? sums[0] : sums[2];
+    float sum = input_rows().product(stage, first_unit);
     if constexpr (kHasRowScales) sum *= shared_at<float>(stage + kRowScalesOffset + row * 4);
     if constexpr (kWeighsRows) sum *= tables().slots[at.slot].weight;
     if (lane_index() % 4 < 2) warp_sums[at.own_slab * kSlabRows + row] += sum;

@@ -1,4 +1,4 @@
-// The token path's input rows in shared memory, and their products with a unit of weights.
+// The token path's input rows in shared memory, and their products with a step of weights.
 #pragma once
 
 #include "common/chunk.cuh"
@@ -40,22 +40,28 @@ struct InputRows {
     }
   }
 
-  // Adds one unit of the weights in `step` times this unit of input, which counts through the rows.
-  KILN_DEVICE void accumulate(float* sums, u32 step, int unit, u32 input_unit) const {
-    const TokenFragments tokens(address, 0, input_unit);
+  // The weights in `step` times the input from `first_unit` on, which counts through the rows. The first
+  // two lanes of each four get the sum of row lane / 4 + 8 (lane % 2).
+  KILN_DEVICE float product(u32 step, u32 first_unit) const {
+    const bool is_lower = lane_index() % 2 != 0;
     if constexpr (kHalfProducts) {
-      float unscaled[4] = {};
-      multiply_as_halves(unscaled, step, unit, tokens);
-      const float scale = shared_at<float>(address + kScalesOffset + input_unit * 4);
-      const float2 of_rows =
-          kIsFp8Block ? shared_at<float2>(step + kUnitScalesOffset + unit * kUnitScaleBytes)
-                      : float2{1.0f, 1.0f};
-      sums[0] = fmaf(unscaled[0], scale * of_rows.x, sums[0]);
-      sums[2] = fmaf(unscaled[2], scale * of_rows.y, sums[2]);
+      float2 sums{};
+#pragma unroll
+      for (int unit = 0; unit < kStepUnits; unit += 4) add_four_units(sums, step, unit, first_unit);
+      const float sum = (is_lower ? sums.y : sums.x) +
+                        __shfl_xor_sync(kAllLanes, is_lower ? sums.x : sums.y, 1);
+      return kStepUnits > 2 ? sum + __shfl_xor_sync(kAllLanes, sum, 2) : sum;
     } else {
-      WeightFragments weights;
-      weights.load(step, unit);
-      weights.accumulate(sums, tokens);
+      // Every column of the product is the one token's.
+      float sums[4] = {};
+#pragma unroll
+      for (int unit = 0; unit < kStepUnits; ++unit) {
+        const TokenFragments tokens(address, 0, first_unit + unit);
+        WeightFragments weights;
+        weights.load(step, unit);
+        weights.accumulate(sums, tokens);
+      }
+      return is_lower ? sums[2] : sums[0];
     }
   }
 
@@ -83,6 +89,27 @@ struct InputRows {
       }
     }
     if (exists) store_shared(address + index * 16, bits);
+  }
+
+  // Each pair of B's columns holds another unit of the input, so that one fragment serves four. Of
+  // the four lanes that share two rows, each keeps the product of its own pair's unit.
+  KILN_DEVICE void add_four_units(float2& sums, u32 step, int first, u32 first_unit) const {
+    const int last = min(first + 3, kStepUnits - 1);
+    const TokenFragments tokens(address, 0, first_unit + min(first + lane_index() / 8, last));
+    const int own = first + lane_index() % 4;
+    float2 kept{};
+#pragma unroll
+    for (int unit = first; unit <= last; ++unit) {
+      float unscaled[4] = {};
+      multiply_as_halves(unscaled, step, unit, tokens);
+      if (unit == own) kept = {unscaled[0], unscaled[2]};
+    }
+    const int scaled = min(own, last);
+    const float scale = shared_at<float>(address + kScalesOffset + (first_unit + scaled) * 4);
+    const float2 of_rows =
+        kIsFp8Block ? shared_at<float2>(step + kUnitScalesOffset + scaled * kUnitScaleBytes)
+                    : float2{1.0f, 1.0f};
+    sums = {fmaf(kept.x, scale * of_rows.x, sums.x), fmaf(kept.y, scale * of_rows.y, sums.y)};
   }
 
   static KILN_DEVICE void multiply_as_halves(float* sums, u32 step, int unit,
