@@ -104,6 +104,9 @@ Workloads common_workloads() {
       named("custom-scale", ragged(), {{"scale", 0.3}, {"lse", true}}),
       named("growing-logits", {{1, 1, 2100}, {1, 200, 900}},
             {{"logits", "growing"}, {"lse", true}}),
+      // One step's weights pass fp32's range under the maximum of the step before.
+      named("soaring-logits", {{1, 1, 600}, {1, 200, 900}},
+            {{"logits", "growing"}, {"scale", 1.0}, {"lse", true}}),
       named("needle", {{1, 1, 3000}, {1, 70, 1500}}, {{"logits", "needle"}, {"lse", true}}),
       named("negative-logits", ragged(), {{"logits", "negative"}, {"lse", true}}),
   };

@@ -109,9 +109,13 @@ KILN_DEVICE void attend_tile(const PrefillParams& params, const Tile& tile, int 
     if (step + 1 < tile.steps)
       k_loader.start(key.in(inputs.k, inputs.k_token_scales, batch, tile, 0));
     if (has_rows) {
-      softmax.step(params.scoring, tile, warp, keys, scores);
+      softmax.prepare(params.scoring, tile, warp, keys, scores);
+      softmax.follow_maxima(scores);
+      StepWeights weights;
+      softmax.weigh(scores, weights);
+      softmax.add_to_denominators(weights);
       softmax.rescale_outputs<kOutputs>(out);
-      multiply_outputs(out, scores, v_loader.tile);
+      multiply_outputs(out, weights.values, v_loader.tile);
     }
   }
   if (has_rows) {

@@ -1,18 +1,25 @@
-// The running softmax of a warp's 16 rows of a tile, for both prefill kernels: mma.sync and wgmma
-// lay accumulators out alike. A lane has two rows, lane / 4 and 8 below it, and score i is of row
-// i / 2 % 2 and key 8(i / 4) + 2(lane % 4) + i % 2.
+// The running softmax of a warp's 16 rows of a tile, for both prefill kernels.
+//
+// A row's maximum is only a reference that keeps its weights in range, and most steps leave it
+// alone. A step learns that it must rise either from the scores, by follow_maxima, or more cheaply
+// from the sums of its weights, and then weighs again.
 #pragma once
 
-#include "attention/prefill_steps.cuh"
-#include "common/threads.cuh"
+#include "attention/prefill_scores.cuh"
 
-constexpr int kScores = kKeyTile / 2;
+struct StepWeights {
+  // fp16 ends at 2^16.
+  static constexpr float kMostSum = kIsBf16 ? 0x1p30f : 0x1p15f;
 
-// With narrow heads and long runs of keys, the softmax sets the pace of three warpgroups. What
-// hides it takes their last free registers, which an uneven group, a soft cap or a stash needs.
-constexpr bool kSoftmaxBound = kTileRows == 192 && kHeadDim <= 64 && kKvFormat == kElementFormat &&
-                               (kGroup & (kGroup - 1)) == 0 && !kSoftCap && !kBatchInvariant &&
-                               !kLocal && !kMaskCode && !kScoreCode;
+  float values[kScores];
+  float sums[2];  // of this lane's part of each row
+
+  KILN_DEVICE bool lane_fits(int row) const { return sums[row] <= kMostSum; }
+  KILN_DEVICE bool all_fit() const { return __all_sync(kAllLanes, lane_fits(0) && lane_fits(1)); }
+  KILN_DEVICE bool row_fits(int row) const {
+    return (__ballot_sync(kAllLanes, !lane_fits(row)) >> lane_index() / 4 * 4 & 0xf) == 0;
+  }
+};
 
 struct TileSoftmax {
   // E4M3 probabilities are lifted to the top of their small range, which ends at 448.
@@ -20,59 +27,63 @@ struct TileSoftmax {
   static constexpr float kSlack = kFp8Products ? 1.75f : kMaximumSlack;
 
   RowSoftmax rows[2];  // denominators are over this lane's keys only
-  ScoreRule rule;
-  float slopes[2];
-  ScoreRow score_rows[2];
-  bool any_raised;  // of the warp's maxima, in the latest step; most steps raise none
+  TileScoring tile_scoring;
+  bool any_raised;  // of the warp's maxima, in the latest step
   float rescale[2];
   float factors[2];  // from a prepared score to its exponent
 
   KILN_DEVICE void begin(const Scoring& scoring, const Tile& tile, int warp) {
-    rule = ScoreRule::of(scoring, tile.request, tile.kv_head());
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      rows[i] = {};
-      slopes[i] = ScoreRule::slope_of(scoring, tile.place(own_row(warp, i)).head);
-      score_rows[i].open(scoring, own_query(tile, warp, i), rule.natural_scale());
-    }
+    rows[0] = rows[1] = {};
+    tile_scoring.begin(scoring, tile, warp);
   }
 
-  // Turns dot products into probabilities. Earlier outputs must then be rescaled.
-  KILN_DEVICE void step(const Scoring& scoring, const Tile& tile, int warp, KeyStep keys,
-                        float* scores) {
-    prepare(scoring, tile, warp, keys, scores);
-    exponentiate(scores);
-  }
-
-  // A step's first half: shapes and masks the scores, and finds the rows' maxima.
+  // Every step begins with this, on its dot products.
   KILN_DEVICE void prepare(const Scoring& scoring, const Tile& tile, int warp, KeyStep keys,
                            float* scores) {
-    const int first_key = keys.first_key;
-    if constexpr (kSoftCap || kAlibi) shape(scoring, tile, warp, first_key, scores);
-    if constexpr (kScoreCode) shape_by_code(scoring, tile, warp, keys, scores);
-    if (kMaskCode && keys.partial) mask_by_code(scoring, tile, warp, first_key, scores);
-    if (first_key + kKeyTile > visible_keys_end(tile.position_of(warp * 16), tile.kv_len) ||
-        (kLocal && first_key < first_visible_key(tile.position_of(warp * 16 + 15)))) {
-      kLocal ? mask_both_ends(tile, warp, first_key, scores)
-             : mask_end(tile, warp, first_key, scores);
-    }
-    if (uses_tree(scoring, tile.q_len) && first_key + kKeyTile > tile.kv_len - tile.q_len) {
-      mask_tree(scoring, tile, warp, first_key, scores);
-    }
+    tile_scoring.apply(scoring, tile, warp, keys, scores);
+    factors[0] = factors[1] = tile_scoring.rule.last_factor(scoring);
+  }
 
-    const float factor = rule.last_factor(scoring);
-    any_raised = false;
-    if (!kSoftmaxBound || may_outgrow(scores, factor)) raise_maxima(scores, factor);
-    factors[0] = factors[1] = factor;
+  // Earlier outputs must then be rescaled.
+  KILN_DEVICE void follow_maxima(float* scores) {
+    const float tops[2] = {lane_top(scores, 0), lane_top(scores, 1)};
+    const auto outgrows = [&](float top, int row) { return top > rows[row].maximum + kSlack; };
+    any_raised = __any_sync(kAllLanes, outgrows(tops[0], 0) || outgrows(tops[1], 1));
+    if (any_raised) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        // A row that rises along with another need not later, but its bits then depend on that one.
+        const float top = row_top(tops[row]);
+        raise(row, top, !kBatchInvariant || outgrows(top, row));
+      }
+    }
     if constexpr (kScoreCode) round_huge_rows(scores);
   }
 
-  KILN_DEVICE void exponentiate(float* scores) {
+  // Earlier outputs must then be rescaled, and the scores weighed again.
+  KILN_DEVICE void raise_unfit_rows(const float* scores, const StepWeights& weights) {
+    any_raised = true;
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], factors[i / 2 % 2], -rows[i / 2 % 2].maximum));
-      rows[i / 2 % 2].denominator += scores[i];
+    for (int row = 0; row < 2; ++row) {
+      raise(row, row_top(lane_top(scores, row)), !weights.row_fits(row));
     }
+  }
+
+  // A step's scores may be weighed in several runs, in order.
+  template <int kBegin = 0, int kEnd = kScores>
+  KILN_DEVICE void weigh(const float* scores, StepWeights& weights) const {
+#pragma unroll
+    for (int i = kBegin; i < kEnd; ++i) {
+      const int row = i / 2 % 2;
+      const float weight = fast_exp2(fmaf(scores[i], factors[row], -rows[row].maximum));
+      weights.values[i] = weight;
+      weights.sums[row] = i == 2 * row ? weight : weights.sums[row] + weight;
+    }
+  }
+
+  KILN_DEVICE void add_to_denominators(const StepWeights& weights) {
+    rows[0].denominator += weights.sums[0];
+    rows[1].denominator += weights.sums[1];
   }
 
   template <int kOutputs>
@@ -83,88 +94,26 @@ struct TileSoftmax {
   }
 
  private:
-  static KILN_DEVICE int own_row(int warp, int i) { return warp * 16 + lane_index() / 4 + 8 * i; }
-  static KILN_DEVICE int key_of(int score) { return score / 4 * 8 + score % 2; }
-  static KILN_DEVICE int lane_key(int first_key) { return first_key + lane_index() % 4 * 2; }
-
-  // Floats that are not negative order as integers, of which Hopper compares three at once. The
-  // others count as 0, which at worst asks for the exact test.
-  KILN_DEVICE bool may_outgrow(const float* scores, float factor) const {
-    bool outgrown = false;
+  KILN_DEVICE float lane_top(const float* scores, int row) const {
+    float even = scores[2 * row];
+    float odd = scores[2 * row + 1];
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      int bounds[2] = {};
-#pragma unroll
-      for (int i = 2 * row; i < kScores; i += 4) {
-        int& bound = bounds[i / 4 % 2];
-        bound = max(max(bound, __float_as_int(scores[i])), __float_as_int(scores[i + 1]));
-      }
-      const float top = fmaf(__int_as_float(max(bounds[0], bounds[1])), factor, -kPeak);
-      outgrown |= !(top <= rows[row].maximum + kSlack);
+    for (int i = 4 + 2 * row; i < kScores; i += 4) {
+      even = fmaxf(even, scores[i]);
+      odd = fmaxf(odd, scores[i + 1]);
     }
-    return __any_sync(kAllLanes, outgrown);
+    return fmaf(fmaxf(even, odd), factors[row], -kPeak);
   }
 
-  KILN_DEVICE void raise_maxima(const float* scores, float factor) {
-    float top[2];
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float even = scores[2 * row];
-      float odd = scores[2 * row + 1];
-#pragma unroll
-      for (int i = 4 + 2 * row; i < kScores; i += 4) {
-        even = fmaxf(even, scores[i]);
-        odd = fmaxf(odd, scores[i + 1]);
-      }
-
-      top[row] = fmaf(fmaxf(even, odd), factor, -kPeak);
-    }
-    const auto outgrown = [&](int row) { return top[row] > rows[row].maximum + kSlack; };
-    any_raised = __any_sync(kAllLanes, outgrown(0) || outgrown(1));
-    if (any_raised) {
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        top[row] = fmaxf(top[row], __shfl_xor_sync(kAllLanes, top[row], 1));
-        top[row] = fmaxf(top[row], __shfl_xor_sync(kAllLanes, top[row], 2));
-        const float raised = outgrown(row) ? top[row] : rows[row].maximum;
-        rescale[row] = fast_exp2(rows[row].maximum - raised);
-        rows[row] = {raised, __fmul_rn(rows[row].denominator, rescale[row])};
-      }
-    }
+  static KILN_DEVICE float row_top(float top) {
+    top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
+    return fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
   }
 
-  KILN_DEVICE void shape(const Scoring& scoring, const Tile& tile, int warp, int first_key,
-                         float* scores) const {
-#pragma unroll
-    for (int i = 0; i < kScores; ++i) {
-      const float distance = tile.position_of(own_row(warp, i / 2 % 2)) - lane_key(first_key);
-      scores[i] = rule.shape(scoring, scores[i], slopes[i / 2 % 2], distance - key_of(i));
-    }
-  }
-
-  static KILN_DEVICE QueryRow own_query(const Tile& tile, int warp, int i) {
-    const RowPlace place = tile.place(own_row(warp, i));
-    return {tile.request, tile.q_len,  tile.kv_len,
-            place.head,   place.token, tile.position_of(own_row(warp, i))};
-  }
-
-  KILN_DEVICE void shape_by_code(const Scoring& scoring, const Tile& tile, int warp, KeyStep keys,
-                                 float* scores) {
-    const QueryRow queries[2] = {own_query(tile, warp, 0), own_query(tile, warp, 1)};
-    if (score_code::kMayBeSteady && keys.steady) {
-      const ScoreTerms terms[2] = {score_rows[0].terms(scoring, queries[0], {keys.first_key, 0}),
-                                   score_rows[1].terms(scoring, queries[1], {keys.first_key, 0})};
-#pragma unroll
-      for (int i = 0; i < kScores; ++i)
-        scores[i] = score_rows[i / 2 % 2].shape(scores[i], terms[i / 2 % 2]);
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kScores; ++i) {
-      ScoreRow& row = score_rows[i / 2 % 2];
-      const Key key{lane_key(keys.first_key), key_of(i)};
-      scores[i] = row.shape(scores[i], row.terms(scoring, queries[i / 2 % 2], key));
-    }
+  KILN_DEVICE void raise(int row, float top, bool wanted) {
+    const float raised = wanted ? fmaxf(top, rows[row].maximum) : rows[row].maximum;
+    rescale[row] = fast_exp2(rows[row].maximum - raised);
+    rows[row] = {raised, __fmul_rn(rows[row].denominator, rescale[row])};
   }
 
   // An expression may give scores such as -1e30, whose exact product is far from the rounded one
@@ -181,78 +130,5 @@ struct TileSoftmax {
     }
     if (is_huge(0)) factors[0] = 1.0f;
     if (is_huge(1)) factors[1] = 1.0f;
-  }
-
-  // Few steps are partial, so the rows' values are worked out here and hold no registers between.
-  static KILN_DEVICE void mask_by_code(const Scoring& scoring, const Tile& tile, int warp,
-                                       int first_key, float* scores) {
-    const QueryRow queries[2] = {own_query(tile, warp, 0), own_query(tile, warp, 1)};
-    MaskRow mask_rows[2];
-    mask_rows[0].open(scoring, queries[0]);
-    mask_rows[1].open(scoring, queries[1]);
-#pragma unroll
-    for (int i = 0; i < kScores; ++i) {
-      const Key key{lane_key(first_key), key_of(i)};
-      const bool visible = mask_rows[i / 2 % 2].sees(scoring, queries[i / 2 % 2], key);
-      scores[i] = visible ? scores[i] : minus_infinity();
-    }
-  }
-
-  static KILN_DEVICE void mask_end(const Tile& tile, int warp, int first_key, float* scores) {
-#pragma unroll
-    for (int i = 0; i < kScores; ++i) {
-      const int position = tile.position_of(own_row(warp, i / 2 % 2));
-      const int end = visible_keys_end(position, tile.kv_len) - lane_key(first_key);
-      scores[i] = key_of(i) < end ? scores[i] : minus_infinity();
-    }
-  }
-
-  // A bit for each of a row's 32 scores from `first` on, set if its key is below `end`.
-  static KILN_DEVICE u32 bits_below(int end, int first_key, int first) {
-    const int keys = end - lane_key(first_key);
-    const int count = (keys >> 3) * 2 + min(keys & 7, 2) - first;
-    return __funnelshift_lc(~0u, 0, max(count, 0));
-  }
-
-  // One instruction moves seven bits into predicates, where a score would take two comparisons.
-  static KILN_DEVICE void mask_both_ends(const Tile& tile, int warp, int first_key, float* scores) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int position = tile.position_of(own_row(warp, row));
-#pragma unroll
-      for (int first = 0; first < kScores / 2; first += 32) {
-        const u32 visible = bits_below(visible_keys_end(position, tile.kv_len), first_key, first) &
-                            ~bits_below(first_visible_key(position), first_key, first);
-#pragma unroll
-        for (int i = first; i < first + 32 && i < kScores / 2; ++i) {
-          float& score = scores[i / 2 * 4 + 2 * row + i % 2];
-          score = (visible & 1u << i % 32) != 0 ? score : minus_infinity();
-        }
-      }
-    }
-  }
-
-  // Takes 32 keys at a time from two neighbouring words, shifted to this lane's first key.
-  static KILN_DEVICE void mask_tree(const Scoring& scoring, const Tile& tile, int warp,
-                                    int first_key, float* scores) {
-    const int first_node = lane_key(first_key) - (tile.kv_len - tile.q_len);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const int token =
-          min(tile.place(own_row(warp, row)).token, tile.first_token + tile.tokens - 1);
-      const int* words = scoring.tree_mask + token * scoring.tree_token_words;
-      const auto word = [&](int index) {
-        return u32(index) < u32(scoring.tree_words) ? words[index] : -1;
-      };
-#pragma unroll
-      for (int first = 0; first < kScores; first += 16) {
-        const int index = (first_node >> 5) + first / 16;
-        const u32 bits = __funnelshift_r(word(index), word(index + 1), first_node);
-#pragma unroll
-        for (int i = first; i < first + 16 && i < kScores; ++i) {
-          if (i / 2 % 2 == row && (bits >> key_of(i) % 32 & 1) == 0) scores[i] = minus_infinity();
-        }
-      }
-    }
   }
 };

@@ -1,7 +1,7 @@
 // Attention for long queries on Hopper, bound by the tensor cores. The grid is persistent.
 //
 // The first warps schedule, load and convert; each other warpgroup attends 64 rows of the tile. A
-// step issues Q K' for the next keys and P V for the last ones, and computes the softmax while P V
+// step issues Q K' for the next keys and P V for the last ones, and starts the softmax while P V
 // runs. That pipeline never drains between tiles: a tile's first Q K' goes out with its
 // predecessor's last P V.
 #include "attention/prefill_softmax.cuh"
@@ -22,6 +22,19 @@ constexpr int kOutputs = kValueDim / 2;
 constexpr int kStepValues = 32 / kQBytes;  // that one wgmma sums over
 constexpr int kDimSteps = ceil_div(kHeadDim, kStepValues);
 constexpr int kKeySteps = kKeyTile / kStepValues;
+
+// Looking for maxima takes a tenth of a step, and the sums come free. But E4M3 has no range to
+// spare, and a bias may grow along the keys so fast that every step would be weighed twice.
+constexpr bool kChecksSums = !kFp8Products && !kAlibi && !kScoreCode;
+
+// So many scores are weighed while P V runs. If sums are checked, each takes a register beside its
+// score. A third warpgroup fills that time anyway, and the packing then hides among the
+// exponentials.
+constexpr int kEarlyScores = kFp8Products                    ? 0
+                             : !kChecksSums                  ? kScores
+                             : kConsumers == 3               ? 0
+                             : kSpareRegisters < kScores / 2 ? kSpareRegisters / 8 * 8
+                                                             : kScores / 2;
 
 template <bool kConverted>
 KILN_DEVICE auto ring_to_read(KvRing loaded, ConvertedRing converted) {
@@ -65,18 +78,16 @@ struct Consumer {
     begin_tile();
     issue_scores();
     pass_turn();
-    weigh_scores<0>(0);
-    pack_probabilities();
+    await_scores<0>(0);
+    pack_probabilities(weigh_first_step());
 
     while (true) {
       for (int step = 1; step < tile.steps; ++step) {
         issue_scores();
         issue_outputs(step > 1);
         pass_turn();
-        weigh_scores<1>(step);
-        await_outputs();
-        softmax.rescale_outputs<kOutputs>(out);
-        pack_probabilities();
+        await_scores<1>(step);
+        weigh_later_step();
       }
 
       const bool has_sums = tile.steps > 1;
@@ -93,9 +104,10 @@ struct Consumer {
       issue_scores();
       issue_outputs(has_sums);
       pass_turn();
-      weigh_scores<1>(0);
+      await_scores<1>(0);
+      const StepWeights weights = weigh_first_step();
       await_outputs();
-      pack_probabilities();
+      pack_probabilities(weights);
       close_tile(ending_rows);
     }
   }
@@ -192,7 +204,7 @@ struct Consumer {
   }
 
   template <int kGroupsInFlight>
-  KILN_DEVICE void weigh_scores(int step) {
+  KILN_DEVICE void await_scores(int step) {
     const KeyStep keys = kJudgesSteps ? KeyStep::unpacked(Shared::step_note(notes_read++))
                                       : KeyStep{tile.keys_begin + step * kKeyTile};
     wgmma_wait<kGroupsInFlight>();
@@ -200,29 +212,56 @@ struct Consumer {
     k_ring.release();
     if (frees_queries(step) && lane_index() == 0) q_ring.empty().arrive();
     softmax.prepare(params.scoring, tile, warp, keys, scores);
-    if constexpr (!kSoftmaxBound) softmax.exponentiate(scores);
-    pin<kScores>(scores);
   }
 
+  KILN_DEVICE StepWeights weigh_first_step() {
+    StepWeights weights;
+    softmax.follow_maxima(scores);
+    softmax.weigh(scores, weights);
+    softmax.add_to_denominators(weights);
+    pin<kScores>(weights.values);
+    return weights;
+  }
+
+  KILN_DEVICE void weigh_later_step() {
+    StepWeights weights;
+    if constexpr (!kChecksSums) softmax.follow_maxima(scores);
+    if constexpr (kEarlyScores > 0) {
+      softmax.weigh<0, kEarlyScores>(scores, weights);
+      pin<kEarlyScores>(weights.values);
+      pin<2>(weights.sums);
+    }
+    await_outputs<(kEarlyScores > 0)>();
+    if constexpr (!kChecksSums) softmax.rescale_outputs<kOutputs>(out);
+    softmax.weigh<kEarlyScores>(scores, weights);
+    pack_probabilities(weights);
+    if (kChecksSums && !weights.all_fit()) [[unlikely]] {
+      softmax.raise_unfit_rows(scores, weights);
+      softmax.rescale_outputs<kOutputs>(out);
+      softmax.weigh(scores, weights);
+      pack_probabilities(weights);
+    }
+    softmax.add_to_denominators(weights);
+  }
+
+  template <bool kAfterWeighing = true>
   KILN_DEVICE void await_outputs() {
     // This wait passes at once. Its branch keeps ptxas from lifting the next one above the softmax,
     // which would cost 4%.
-    v_ring.wait_until_full();
+    if constexpr (kAfterWeighing) v_ring.wait_until_full();
     wgmma_wait<0>();
     pin<kOutputs>(out);
     v_ring.release();
   }
 
-  KILN_DEVICE void pack_probabilities() {
-    // A narrow P V ends early, and the packing can then hide among the exponentials.
-    if constexpr (kSoftmaxBound) softmax.exponentiate(scores);
+  KILN_DEVICE void pack_probabilities(const StepWeights& weights) {
 #pragma unroll
     for (int i = 0; i < 4 * kKeySteps; ++i) {
       if constexpr (kFp8Products) {
-        const float* first = scores + i / 2 * 8 + i % 2 * 2;
+        const float* first = weights.values + i / 2 * 8 + i % 2 * 2;
         probabilities[i] = pack_e4m3(first[0], first[1], first[4], first[5]);
       } else {
-        probabilities[i] = pack(scores[2 * i], scores[2 * i + 1]);
+        probabilities[i] = pack(weights.values[2 * i], weights.values[2 * i + 1]);
       }
     }
   }

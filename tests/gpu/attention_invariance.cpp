@@ -3,6 +3,7 @@
 #include <kiln/attention.h>
 
 #include <algorithm>
+#include <catch2/generators/catch_generators.hpp>
 #include <deque>
 #include <span>
 
@@ -23,6 +24,12 @@ constexpr const char* kWorkload = R"({
               {"count": 31, "q": 3, "kv": 130}, {"q": 1, "kv": 9000}],
     "options": {"lse": true, "scales": "head"}})";
 
+Json workload_with(const char* logits) {
+  Json workload = Json::parse(kWorkload);
+  workload["options"]["logits"] = logits;
+  return workload;
+}
+
 // Ascending token positions. Each piece between two is a request that sees the keys up to its end.
 using Cuts = std::vector<int>;
 
@@ -36,9 +43,9 @@ Cuts every(int step, int first, int last) {
 // Runs pieces of the workload's long prompt, and compares them with its first run in the batch.
 class Prompt {
  public:
-  Prompt(const GpuFixture& gpu, const LoadedOperation& first)
+  Prompt(const GpuFixture& gpu, const LoadedOperation& first, const char* logits)
       : gpu_(gpu),
-        job_(gpu.job(first.operation(), Json::parse(kWorkload))),
+        job_(gpu.job(first.operation(), workload_with(logits))),
         args_(job_.args<kiln_attention_args>()),
         first_row_(gpu.download<int>(*args_.q_starts)[kPromptRequest]),
         workspace_(first.workspace_bytes({kPromptTokens, kPromptTokens})) {
@@ -211,11 +218,14 @@ TEST_CASE_METHOD(GpuFixture, "batch-invariant attention gives a token the same b
   });
   for (Json& descriptor : descriptors) descriptor["batch_invariant"] = true;
 
+  // Growing logits make one row's new maximum rerun the softmax of the rows beside it.
+  const char* logits = GENERATE("normal", "growing");
+  CAPTURE(logits);
   check_cases(*this, descriptors, Coverage::kEveryCandidate,
               [&](const Subject& subject, std::size_t) {
                 INFO(subject.operation->descriptor().dump());
                 const LoadedOperation first = load(subject, subject.configs.front());
-                Prompt prompt(*this, first);
+                Prompt prompt(*this, first, logits);
                 for (const Config& config : subject.configs) {
                   const std::string differences = differences_under(load(subject, config), prompt);
                   INFO("config " << config.dump() << differences);

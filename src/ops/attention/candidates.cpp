@@ -96,9 +96,8 @@ double cost(const Descriptor& descriptor, const Regime& regime, const PrefillTil
       (descriptor.head_dim + descriptor.value_dim) * bytes_of(descriptor.q_format) <= 320;
   const double idle = tiles.rows == 64 ? 1.4 : tiles.rows == 128 && softmax_bound ? 1.12 : 1.0;
   const bool q_waits = tiles.q_stages == 1 && tiles.q_in_registers == 0;
-  const bool turns_pay = tiles.rows == 192 && descriptor.q_format == Format::kElement;
   return row_waste * key_waste * idle * (q_waits ? 1.03 : 1.0) * (1 + 0.01 * tiles.q_in_registers) *
-         (1 + (turns_pay ? -0.005 : 0.005) * tiles.take_turns) * (tiles.keys > 128 ? 1.03 : 1.0);
+         (tiles.keys > 128 ? 1.03 : 1.0);
 }
 
 // Two stages of each kind come first, then more KV stages, then more of Q. For prompts, whose
@@ -132,14 +131,13 @@ std::vector<PrefillTiles> prefill_options(const Descriptor& descriptor, const Re
   for (const int rows : {64, 128, 192}) {
     for (const int keys : {16, 32, 48, 64, 80, 96, 128, 144, 160}) {
       for (const int q_in_registers : {0, 1}) {
-        for (const int take_turns : {0, 1}) {
-          const PrefillTiles tiles{.wgmma = 1,
-                                   .rows = rows,
-                                   .keys = keys,
-                                   .q_in_registers = q_in_registers,
-                                   .take_turns = take_turns};
-          if (keys >= 32) offer(wgmma, with_most_stages(descriptor, regime, tiles, target));
-        }
+        // Without turns, warpgroups can lock into step, and the tensor cores idle while all weigh.
+        const PrefillTiles tiles{.wgmma = 1,
+                                 .rows = rows,
+                                 .keys = keys,
+                                 .q_in_registers = q_in_registers,
+                                 .take_turns = rows > 64 ? 1 : 0};
+        if (keys >= 32) offer(wgmma, with_most_stages(descriptor, regime, tiles, target));
         for (const int blocks_per_sm : {1, 2, 3}) {
           offer(portable, {.rows = rows,
                            .keys = keys,

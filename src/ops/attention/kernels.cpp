@@ -61,6 +61,7 @@ KernelSpec wgmma_spec(const Descriptor& descriptor, const PrefillTiles& tiles) {
                                 {"kKvStages", tiles.kv_stages},
                                 {"kStashInShared", stash_fits_shared(descriptor, tiles)},
                                 {"kQInRegisters", tiles.q_in_registers != 0},
+                                {"kSpareRegisters", spare_registers(descriptor, tiles)},
                                 {"kTakeTurns", tiles.take_turns != 0}});
   spec.threads = (tiles.rows / 64 + (widens(descriptor) ? 2 : 1)) * kWarpgroupThreads;
   spec.shared_bytes = shared_bytes(descriptor, tiles);

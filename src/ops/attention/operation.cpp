@@ -12,7 +12,7 @@ class Attention final : public FamilyOperation<Descriptor, kiln_attention_args> 
  public:
   explicit Attention(const Json& json) : FamilyOperation(parse_descriptor(json)) {}
 
-  [[nodiscard]] int template_version() const override { return 2; }
+  [[nodiscard]] int template_version() const override { return 3; }
 
   [[nodiscard]] std::vector<Bucket> buckets() const override { return attention::buckets(); }
 

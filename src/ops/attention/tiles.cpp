@@ -73,7 +73,6 @@ int feature_registers(const Descriptor& descriptor) {
 
 std::string_view wgmma_objection(const Descriptor& descriptor, const PrefillTiles& tiles,
                                  const Target& target) {
-  const bool fp8 = descriptor.q_format != Format::kElement;
   if (!wgmma_serves(descriptor, target)) return "prefill_wgmma must be 0 here";
   if (tiles.blocks_per_sm != 1 || tiles.kv_stages < 2) {
     return "the wgmma kernel needs one block on an SM, and two KV stages or more";
@@ -83,16 +82,7 @@ std::string_view wgmma_objection(const Descriptor& descriptor, const PrefillTile
     return "prefill_keys must be 32, 64, 96 or 128 for an FP8 cache";
   }
   if (widens(descriptor) && tiles.rows == 192) return "widening leaves no room for 192 rows";
-  const int q_registers = ceil_div(descriptor.head_dim * bytes_of(descriptor.q_format), 32) * 4;
-  const int fragments = tiles.q_in_registers * q_registers + tiles.keys * (fp8 ? 5 : 6) / 8 +
-                        descriptor.value_dim / 2;
-  const int budget = tiles.rows == 192    ? 128
-                     : widens(descriptor) ? 184
-                     : tiles.rows == 64   ? 216
-                                          : 200;
-  if (fragments + feature_registers(descriptor) > budget) {
-    return "the prefill tile does not fit in registers";
-  }
+  if (spare_registers(descriptor, tiles) < 0) return "the prefill tile does not fit in registers";
   return {};
 }
 
@@ -180,6 +170,18 @@ int shared_bytes(const Descriptor& descriptor, const DecodeTiles& tiles) {
       tiles.heads * tiles.rows * pitch(descriptor.head_dim * bytes_of(descriptor.q_format));
   return tiles.stages * (tiles.warps * std::max(loaded, partial_rows) + queries) +
          (descriptor.head_dim > 256 ? queries : 0) + kBookkeepingBytes;
+}
+
+int spare_registers(const Descriptor& descriptor, const PrefillTiles& tiles) {
+  const bool fp8 = descriptor.q_format != Format::kElement;
+  const int q_registers = ceil_div(descriptor.head_dim * bytes_of(descriptor.q_format), 32) * 4;
+  const int fragments = tiles.q_in_registers * q_registers + tiles.keys * (fp8 ? 5 : 6) / 8 +
+                        descriptor.value_dim / 2;
+  const int budget = tiles.rows == 192    ? 128
+                     : widens(descriptor) ? 184
+                     : tiles.rows == 64   ? 216
+                                          : 200;
+  return budget - fragments - feature_registers(descriptor);
 }
 
 bool stash_fits_shared(const Descriptor& descriptor, const PrefillTiles& tiles) {

@@ -75,6 +75,9 @@ int invariant_keys(const Descriptor& descriptor, bool wgmma);
 
 bool wgmma_serves(const Descriptor& descriptor, const Target& target);
 
+// What the wgmma kernel's fragments leave of a consumer's budget. Negative if they do not fit.
+int spare_registers(const Descriptor& descriptor, const PrefillTiles& tiles);
+
 // Whether the wgmma kernel's stages leave room for the stash. Otherwise it lies in the workspace.
 bool stash_fits_shared(const Descriptor& descriptor, const PrefillTiles& tiles);
 
