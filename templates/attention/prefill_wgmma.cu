@@ -162,7 +162,7 @@ struct Consumer {
     }
   }
 
-  // This and the next are templates only so that the wrapper not in use is not looked up.
+  // This is a template only so that the wrapper not in use is not looked up.
   template <bool kFromRegisters = kQInRegisters>
   KILN_DEVICE void issue_scores() {
     using Product = Wgmma<kKeyTile, kFromRegisters, false>;
@@ -186,21 +186,26 @@ struct Consumer {
     wgmma_commit();
   }
 
-  template <bool kTransposedAhead = kFp8Products>
   KILN_DEVICE void issue_outputs(bool accumulate) {
-    using Product = Wgmma<kValueDim, true, !kTransposedAhead>;
     v_ring.wait_until_full();
     const KvTile v = kConvertsV ? Shared::converted_v(v_ring.stage) : Shared::v(v_ring.stage);
     pin<4 * kKeySteps>(probabilities);
     pin<kOutputs>(out);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kKeySteps; ++step) {
-      const u64 operand =
-          kFp8Products ? TransposedTile{v.address}.along_rows(step) : v.across_rows(step);
-      Product::run(out, probabilities + 4 * step, operand, accumulate || step > 0);
-    }
+    for (int step = 0; step < kKeySteps; ++step) multiply_values(v, step, accumulate || step > 0);
     wgmma_commit();
+  }
+
+  template <int kFirstDim = 0>
+  KILN_DEVICE void multiply_values(KvTile v, int step, bool accumulate) {
+    constexpr int kDims = kFirstDim == 0 ? kProductDims : kValueDim - kFirstDim;
+    const u64 operand =
+        kFp8Products ? TransposedTile{v.address}.along_rows(step, kFirstDim)
+                     : KvTile{v.row_address(kFirstDim / kPanelElements, 0)}.across_rows(step);
+    Wgmma<kDims, true, !kFp8Products>::run(out + kFirstDim / 2, probabilities + 4 * step, operand,
+                                           accumulate);
+    if constexpr (kFirstDim + kDims < kValueDim) multiply_values<kDims>(v, step, accumulate);
   }
 
   template <int kGroupsInFlight>

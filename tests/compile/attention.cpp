@@ -59,6 +59,21 @@ TEST_CASE("narrow heads stay in registers with any group and feature", "[attenti
   test::check_best_guesses(descriptors, arch_target("sm_90a"));
 }
 
+TEST_CASE("the widest values compile for Hopper in the largest blocks", "[attention]") {
+  const Target target = arch_target("sm_90a");
+  const std::array descriptors = {
+      kFp8Cache, R"({"op": "attention", "q_heads": 4, "head_dim": 208, "kv_dtype": "fp8_e5m2"})"};
+  test::check_best_guesses(descriptors, target);
+
+  const auto operation =
+      make_operation(Json::parse(R"({"op": "attention", "q_heads": 4, "head_dim": 200})"));
+  Config three_warpgroups = operation->candidates(0, target).at(0);
+  three_warpgroups.update({{"prefill_rows", 192}, {"prefill_keys", 32}, {"prefill_q_stages", 1}});
+  const KernelSpec prefill = operation->kernels(three_warpgroups, target).at(1);
+  REQUIRE(prefill.entry == "attention_prefill");
+  CHECK_FALSE(compile(render(prefill), prefill.entry, target.arch).cubin.empty());
+}
+
 TEST_CASE("no offset overflows in a page of 2 GiB", "[attention]") {
   const auto operation = make_operation(Json::parse(
       R"({"op": "attention", "q_heads": 64, "kv_heads": 64, "head_dim": 256, "page_size": 65536})"));

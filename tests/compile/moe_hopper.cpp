@@ -21,6 +21,21 @@ TEST_CASE("MoE's Hopper best guesses compile without spills", "[moe]") {
   test::check_best_guesses(kDescriptors, arch_target("sm_90a"));
 }
 
+TEST_CASE("the FP8 token path stays in registers at the widths of real models", "[moe]") {
+  const Target target = arch_target("sm_90a");
+  Json descriptor = {{"op", "moe"}, {"experts", 160}, {"top_k", 8}};
+  descriptor["weights"] = GENERATE("fp8_block128", "fp8_channel");
+  for (const auto& [hidden, intermediate] : {std::pair{7168, 2048}, {7168, 1024}, {5120, 1536}}) {
+    descriptor.update({{"hidden", hidden}, {"intermediate", intermediate}});
+    const auto operation = make_operation(descriptor);
+    for (const KernelSpec& spec : operation->kernels(best_guess(*operation, 1), target)) {
+      INFO(descriptor.dump());
+      REQUIRE(spec.entry == "moe_token");
+      CHECK(compile(render(spec), spec.entry, target.arch).stats.spill_bytes == 0);
+    }
+  }
+}
+
 TEST_CASE("the down projection takes stripes only where L2 can hold them", "[moe]") {
   const auto operation = make_operation(Json::parse(kDeepSeekShard));
   CHECK(best_guess(*operation, 128).at("down_stripe_mb") == 0);

@@ -12,6 +12,7 @@ TEST_CASE_METHOD(GpuFixture, "attention is right with every feature", "[attentio
       R"({"q_heads": 71, "kv_heads": 1, "head_dim": 64, "page_size": 16})",
       R"({"q_heads": 64, "kv_heads": 4, "head_dim": 128, "page_size": 64, "causal": false})",
       R"({"q_heads": 12, "kv_heads": 1, "head_dim": 112, "page_size": 1056, "dtype": "fp16"})",
+      R"({"q_heads": 14, "kv_heads": 2, "head_dim": 64, "page_size": 16, "soft_cap": 30})",
       R"({"q_heads": 3, "head_dim": 192, "value_dim": 128})",
       R"({"q_heads": 16, "kv_heads": 2, "head_dim": 256, "page_size": 256})",
       R"({"q_heads": 8, "kv_heads": 2, "head_dim": 512, "page_size": 16})",
@@ -44,6 +45,8 @@ TEST_CASE_METHOD(GpuFixture, "attention is right with every feature", "[attentio
           "kv_scales": "token", "dtype": "fp16"})",
       R"({"q_heads": 4, "kv_heads": 2, "head_dim": 192, "value_dim": 128, "kv_dtype": "fp8_e5m2",
           "kv_scales": "token", "soft_cap": 20})",
+      R"({"q_heads": 8, "kv_heads": 4, "head_dim": 256, "page_size": 16, "kv_dtype": "fp8_e4m3"})",
+      R"({"q_heads": 2, "head_dim": 208, "kv_dtype": "fp8_e5m2", "dtype": "fp16"})",
       // FP8 queries.
       R"({"q_heads": 8, "kv_heads": 2, "head_dim": 128, "dtype": "fp8_e4m3"})",
       R"({"q_heads": 10, "kv_heads": 2, "head_dim": 64, "page_size": 16, "dtype": "fp8_e4m3",

@@ -56,18 +56,27 @@ KernelSpec plan_spec(const Descriptor& descriptor, const PrefillTiles& tiles) {
 
 KernelSpec wgmma_spec(const Descriptor& descriptor, const PrefillTiles& tiles) {
   const bool fp8 = descriptor.q_format != Format::kElement;
+  const int warpgroups = tiles.rows / 64 + (widens(descriptor) ? 2 : 1);
+  // One wgmma's registers must be among those that a thread starts with, 128 in the largest blocks.
+  const int product_dims =
+      warpgroups == 4 && descriptor.value_dim > 192 ? 128 : descriptor.value_dim;
   KernelSpec spec = tiled_spec(descriptor, tiles, "attention_prefill", "attention/prefill_wgmma.cu",
                                {{"kQStages", tiles.q_stages},
                                 {"kKvStages", tiles.kv_stages},
                                 {"kStashInShared", stash_fits_shared(descriptor, tiles)},
                                 {"kQInRegisters", tiles.q_in_registers != 0},
                                 {"kSpareRegisters", spare_registers(descriptor, tiles)},
+                                {"kProductDims", product_dims},
                                 {"kTakeTurns", tiles.take_turns != 0}});
-  spec.threads = (tiles.rows / 64 + (widens(descriptor) ? 2 : 1)) * kWarpgroupThreads;
+  spec.threads = warpgroups * kWarpgroupThreads;
   spec.shared_bytes = shared_bytes(descriptor, tiles);
   spec.wgmma_shapes = {
       {.n = tiles.keys, .a_in_registers = tiles.q_in_registers != 0, .e4m3 = fp8},
-      {.n = descriptor.value_dim, .a_in_registers = true, .b_transposed = !fp8, .e4m3 = fp8}};
+      {.n = product_dims, .a_in_registers = true, .b_transposed = !fp8, .e4m3 = fp8}};
+  if (const int rest = descriptor.value_dim - product_dims; rest > 0) {
+    spec.wgmma_shapes.push_back(
+        {.n = rest, .a_in_registers = true, .b_transposed = !fp8, .e4m3 = fp8});
+  }
   return spec;
 }
 
