@@ -25,6 +25,12 @@ constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// ptxas refuses a wgmma that is too wide for the registers that a thread starts with, however many
+// it takes later.
+constexpr int least_launch_registers(int product_width, bool a_in_registers) {
+  return 26 + product_width / 2 + (a_in_registers ? 4 : 0);
+}
+
 // The driver keeps 1 KiB of an SM's shared memory for each block.
 inline int shared_bytes_for_each(int blocks_per_sm, const Target& target) {
   constexpr int kReservedBytes = 1024;

@@ -2,19 +2,21 @@
 //
 // A row's maximum is only a reference that keeps its weights in range, and most steps leave it
 // alone. A step learns that it must rise either from the scores, by follow_maxima, or more cheaply
-// from the sums of its weights, and then weighs again.
+// from the sums of its weights, and then weighs again. Either way a row decides for itself, so its
+// bits do not depend on the rows beside it, which may be unused and hold anything.
 #pragma once
 
 #include "attention/prefill_scores.cuh"
 
 struct StepWeights {
-  // fp16 ends at 2^16.
+  // fp16 ends at 2^16. bf16 has fp32's range, most of which is left to the values.
   static constexpr float kMostSum = kIsBf16 ? 0x1p30f : 0x1p15f;
 
   float values[kScores];
   float sums[2];  // of this lane's part of each row
 
-  KILN_DEVICE bool lane_fits(int row) const { return sums[row] <= kMostSum; }
+  // NaN passes, since no maximum would cure it and unused rows may hold it.
+  KILN_DEVICE bool lane_fits(int row) const { return !(sums[row] > kMostSum); }
   KILN_DEVICE bool all_fit() const { return __all_sync(kAllLanes, lane_fits(0) && lane_fits(1)); }
   KILN_DEVICE bool row_fits(int row) const {
     return (__ballot_sync(kAllLanes, !lane_fits(row)) >> lane_index() / 4 * 4 & 0xf) == 0;
@@ -44,7 +46,7 @@ struct TileSoftmax {
     factors[0] = factors[1] = tile_scoring.rule.last_factor(scoring);
   }
 
-  // Earlier outputs must then be rescaled.
+  // Raises the maxima that a score passes by kSlack. rescale_outputs must follow.
   KILN_DEVICE void follow_maxima(float* scores) {
     const float tops[2] = {lane_top(scores, 0), lane_top(scores, 1)};
     const auto outgrows = [&](float top, int row) { return top > rows[row].maximum + kSlack; };
@@ -52,15 +54,14 @@ struct TileSoftmax {
     if (any_raised) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        // A row that rises along with another need not later, but its bits then depend on that one.
         const float top = row_top(tops[row]);
-        raise(row, top, !kBatchInvariant || outgrows(top, row));
+        raise(row, top, outgrows(top, row));
       }
     }
     if constexpr (kScoreCode) round_huge_rows(scores);
   }
 
-  // Earlier outputs must then be rescaled, and the scores weighed again.
+  // Raises the maxima of rows whose sums are too large. rescale_outputs and weigh must follow.
   KILN_DEVICE void raise_unfit_rows(const float* scores, const StepWeights& weights) {
     any_raised = true;
 #pragma unroll

@@ -27,9 +27,9 @@ constexpr int kKeySteps = kKeyTile / kStepValues;
 // spare, and a bias may grow along the keys so fast that every step would be weighed twice.
 constexpr bool kChecksSums = !kFp8Products && !kAlibi && !kScoreCode;
 
-// So many scores are weighed while P V runs. If sums are checked, each takes a register beside its
-// score. A third warpgroup fills that time anyway, and the packing then hides among the
-// exponentials.
+// How many scores are weighed while P V runs. If sums are checked, each takes a register beside its
+// score. Those weighed later hide the packing among their exponentials, which gains more in FP8,
+// and where a third warpgroup keeps the tensor cores busy.
 constexpr int kEarlyScores = kFp8Products                    ? 0
                              : !kChecksSums                  ? kScores
                              : kConsumers == 3               ? 0

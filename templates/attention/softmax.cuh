@@ -7,8 +7,8 @@
 // minus it is not NaN.
 constexpr float kNoMaximum = kLowestFloat;
 
-// A row keeps its maximum until a score passes it by this much, so that most steps rescale
-// nothing. Probabilities then reach 256, which fp16 holds.
+// A row that follows its scores keeps its maximum until one passes it by this much, so that most
+// steps rescale nothing. Weights then reach 256, which fp16 holds.
 constexpr float kMaximumSlack = 8.0f;
 
 KILN_DEVICE float normalizer(float denominator) {

@@ -40,16 +40,16 @@ struct InputRows {
     }
   }
 
-  // The weights in `step` times the input from `first_unit` on, which counts through the rows. The first
-  // two lanes of each four get the sum of row lane / 4 + 8 (lane % 2).
+  // The weights in `step` times the input from `first_unit` on, which counts through the rows. The
+  // first two lanes of each four get the sum of row lane / 4 + 8 (lane % 2).
   KILN_DEVICE float product(u32 step, u32 first_unit) const {
-    const bool is_lower = lane_index() % 2 != 0;
+    const bool takes_later_row = lane_index() % 2 != 0;
     if constexpr (kHalfProducts) {
       float2 sums{};
 #pragma unroll
       for (int unit = 0; unit < kStepUnits; unit += 4) add_four_units(sums, step, unit, first_unit);
-      const float sum = (is_lower ? sums.y : sums.x) +
-                        __shfl_xor_sync(kAllLanes, is_lower ? sums.x : sums.y, 1);
+      const float sum = (takes_later_row ? sums.y : sums.x) +
+                        __shfl_xor_sync(kAllLanes, takes_later_row ? sums.x : sums.y, 1);
       return kStepUnits > 2 ? sum + __shfl_xor_sync(kAllLanes, sum, 2) : sum;
     } else {
       // Every column of the product is the one token's.
@@ -61,7 +61,7 @@ struct InputRows {
         weights.load(step, unit);
         weights.accumulate(sums, tokens);
       }
-      return is_lower ? sums[2] : sums[0];
+      return takes_later_row ? sums[2] : sums[0];
     }
   }
 

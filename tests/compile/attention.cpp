@@ -74,6 +74,16 @@ TEST_CASE("the widest values compile for Hopper in the largest blocks", "[attent
   CHECK_FALSE(compile(render(prefill), prefill.entry, target.arch).cubin.empty());
 }
 
+TEST_CASE("a config of one warpgroup may inherit the best guess's turns", "[attention]") {
+  const Target target = arch_target("sm_90a");
+  const auto operation = make_operation(Json::parse(kLlama));
+  Config config = operation->candidates(0, target).at(0);
+  REQUIRE(config.at("prefill_take_turns") == 1);
+  config["prefill_rows"] = 64;
+  CHECK_THAT(render(operation->kernels(config, target).at(1)),
+             Catch::Matchers::ContainsSubstring("kTakeTurns = false"));
+}
+
 TEST_CASE("no offset overflows in a page of 2 GiB", "[attention]") {
   const auto operation = make_operation(Json::parse(
       R"({"op": "attention", "q_heads": 64, "kv_heads": 64, "head_dim": 256, "page_size": 65536})"));

@@ -1,3 +1,5 @@
+#include <catch2/matchers/catch_matchers_string.hpp>
+
 #include "tests/compile/best_guesses.h"
 
 namespace kiln {
@@ -34,6 +36,45 @@ TEST_CASE("the FP8 token path stays in registers at the widths of real models", 
       CHECK(compile(render(spec), spec.entry, target.arch).stats.spill_bytes == 0);
     }
   }
+}
+
+TEST_CASE("a record that names the token path's retired field still serves", "[moe]") {
+  const Target target = arch_target("sm_90a");
+  const auto operation = make_operation(Json::parse(kDeepSeekShard));
+  Config recorded = best_guess(*operation, 1);
+  recorded["token_prefetch_rounds"] = 0;
+  const bool same =
+      operation->kernels(recorded, target) == operation->kernels(best_guess(*operation, 1), target);
+  CHECK(same);
+}
+
+TEST_CASE("a product too wide for a block's first registers is refused, not compiled",
+          "[moe][gemm]") {
+  const Target target = arch_target("sm_90a");
+  Json moe = Json::parse(
+      R"({"op": "moe", "experts": 8, "top_k": 2, "hidden": 1024, "intermediate": 1024})");
+  const auto both_projections = [](const char* text) {
+    const Json fields = Json::parse(text);
+    Json both = {{"token_tile", fields.at("token_step")}};
+    for (const auto& [field, value] : fields.items())
+      both["up_" + field] = both["down_" + field] = value;
+    return both;
+  };
+  const auto check_refused = [&](const Json& descriptor, const Json& changes) {
+    const auto operation = make_operation(descriptor);
+    Config config = best_guess(*operation, 4096);
+    config.update(changes);
+    CHECK_THROWS_WITH(operation->kernels(config, target),
+                      Catch::Matchers::ContainsSubstring("registers"));
+  };
+  check_refused(moe, both_projections(R"({"token_step": 208, "warpgroups": 1, "weight_rows": 64,
+      "blocks_per_sm": 2, "stages": 2, "multicast": 0})"));
+  moe["weights"] = "mxfp4";
+  check_refused(moe, both_projections(R"({"token_step": 200, "warpgroups": 3, "weight_rows": 192,
+      "batch_depth": 16, "depth": 64})"));
+  check_refused(Json::parse(R"({"op": "gemm", "inputs": 4096, "outputs": 6144})"),
+                Json::parse(R"({"upright": 1, "warpgroups": 3, "token_tile": 192, "token_step": 192,
+      "weight_rows": 208, "depth": 64, "stages": 0, "multicast": 0})"));
 }
 
 TEST_CASE("the down projection takes stripes only where L2 can hold them", "[moe]") {

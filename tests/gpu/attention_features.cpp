@@ -62,4 +62,21 @@ TEST_CASE_METHOD(GpuFixture, "attention is right with every feature", "[attentio
   });
 }
 
+TEST_CASE_METHOD(GpuFixture, "three warpgroups take wide values in two products", "[attention]") {
+  const std::vector<Json> descriptors = attention_descriptors({
+      R"({"q_heads": 4, "kv_heads": 2, "head_dim": 200})",
+      R"({"q_heads": 4, "kv_heads": 2, "head_dim": 208, "dtype": "fp8_e4m3"})",
+  });
+  for (const Json& descriptor : descriptors) {
+    Subject wide = subject(descriptor, Coverage::kServing);
+    wide.configs.resize(1);
+    wide.configs.front().update({{"prefill_rows", 192},
+                                 {"prefill_keys", 32},
+                                 {"prefill_q_stages", 1},
+                                 {"prefill_kv_stages", 2}});
+    compile({wide});
+    check_configs(wide, edge_workloads(*wide.operation));
+  }
+}
+
 }  // namespace kiln::test

@@ -99,6 +99,22 @@ TEST_CASE_METHOD(MoeFeatureFixture, "grouped_gemm is right in both forms", "[moe
               });
 }
 
+TEST_CASE_METHOD(GpuFixture, "the FP8 token path takes any number of units a step", "[moe]") {
+  Subject steps = subject(Json::parse(R"({"op": "moe", "experts": 8, "top_k": 3, "hidden": 1408,
+      "intermediate": 640, "weights": "fp8_block128"})"),
+                          Coverage::kServing);
+  Config config = steps.operation->candidates(0, target()).front();
+  REQUIRE(config.at("token_path") == 1);
+  steps.configs.clear();
+  for (int units = 1; units <= 8; ++units) {
+    config["token_up_step_units"] = config["token_down_step_units"] = units;
+    config["token_up_stages"] = config["token_down_stages"] = 1;
+    steps.configs.push_back(config);
+  }
+  compile({steps});
+  check_configs(steps, std::vector<Json>(1, Json{{"tokens", 2}}));
+}
+
 TEST_CASE_METHOD(GpuFixture, "a batch above the workspace cap runs in chunks", "[moe]") {
   const Subject capped = subject(Json::parse(R"({"op": "moe", "experts": 8, "top_k": 4,
       "hidden": 1024, "intermediate": 256, "weights": "fp8_block128", "shared_experts": 1,

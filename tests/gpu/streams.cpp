@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "tests/gpu/fixture.h"
+#include "tests/gpu/row_range.h"
 
 namespace kiln::test {
 namespace {
@@ -119,6 +120,38 @@ TEST_CASE_METHOD(StreamFixture, "the workspace's contents and dependent launch c
   check_same_bits<kiln_attention_args>(kAttentionExample);
   check_same_bits<kiln_mla_args>(kMlaExample);
   check_same_bits<kiln_moe_args>(kMoeExample);
+}
+
+TEST_CASE_METHOD(GpuFixture, "the queries past a prompt's end change no bit of it", "[attention]") {
+  constexpr int kTokens = 70;
+  constexpr int kPadding = 40;
+  const Json workload = {{"batch", Json::array({{{"q", kTokens}, {"kv", 3000}}})},
+                         {"options", {{"padded_tokens", kPadding}}}};
+  for (const char* descriptor :
+       {R"({"op": "attention", "q_heads": 14, "kv_heads": 2, "head_dim": 128, "dtype": "fp16"})",
+        R"({"op": "attention", "q_heads": 8, "kv_heads": 2, "head_dim": 128, "dtype": "fp8_e4m3"})",
+        R"({"op": "attention", "q_heads": 8, "kv_heads": 2, "head_dim": 128, "alibi": true})"}) {
+    const LoadedOperation operation = serve(descriptor);
+    const Job padded = job(operation.operation(), workload);
+    const auto args = padded.args<kiln_attention_args>();
+    const RowRange padding(*args.q, kTokens, kPadding);
+    const std::size_t padding_bytes = kPadding * stride_of(*args.q, 0) * args.q->dtype.bits / 8;
+    const auto run = [&](unsigned char byte) {
+      check(driver().cuMemsetD8Async(reinterpret_cast<CUdeviceptr>(address_of(*padding.get())),
+                                     byte, padding_bytes, stream()),
+            "filling the padding");
+      padded.poison(stream());
+      padded.enqueue(operation, {stream()});
+      return download<std::uint16_t>(*RowRange(*args.out, 0, kTokens).get());
+    };
+    const Output beside_zeros = run(0x00);
+    check_output(padded);
+    for (const int large_or_nan : {0x55, 0xff}) {
+      CAPTURE(descriptor, large_or_nan);
+      const bool same_bits = run(large_or_nan) == beside_zeros;
+      CHECK(same_bits);
+    }
+  }
 }
 
 TEST_CASE_METHOD(GpuFixture, "a run waits for the input that the run before it writes", "[moe]") {

@@ -84,8 +84,8 @@ Config merge_config(Config best_guess, const Json& changes) {
          best_guess.dump());
   }
   best_guess.update(changes);
-  // Configs of earlier releases name these. No kernel has them, and neither affected a result.
-  for (const char* retired : {"step_ahead", "token_prefetch_rounds"}) best_guess.erase(retired);
+  // Configs of earlier releases name this. No kernel has it, and it affected no result.
+  best_guess.erase("step_ahead");
   return best_guess;
 }
 

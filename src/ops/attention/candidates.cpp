@@ -90,14 +90,16 @@ double cost(const Descriptor& descriptor, const Regime& regime, const PrefillTil
     return row_waste * key_waste * (1 + 4.0 / warps) * (1 + 16.0 / tiles.rows) *
            (tiles.blocks_per_sm == 1 ? 1.15 : 1.0) * (tiles.q_in_registers != 0 ? 1.0 : 1.05);
   }
-  // With narrow heads or FP8 the softmax outlasts the products, and a third warpgroup fills the
-  // gap.
+  // A third warpgroup fills the gaps between products, which narrow heads and FP8 make long.
   const bool softmax_bound =
       (descriptor.head_dim + descriptor.value_dim) * bytes_of(descriptor.q_format) <= 320;
-  const double idle = tiles.rows == 64 ? 1.4 : tiles.rows == 128 && softmax_bound ? 1.12 : 1.0;
+  const double idle = tiles.rows == 64    ? 1.4
+                      : tiles.rows == 192 ? 1.0
+                      : softmax_bound     ? 1.12
+                                          : 1.015;
   const bool q_waits = tiles.q_stages == 1 && tiles.q_in_registers == 0;
-  return row_waste * key_waste * idle * (q_waits ? 1.03 : 1.0) * (1 + 0.01 * tiles.q_in_registers) *
-         (tiles.keys > 128 ? 1.03 : 1.0);
+  return row_waste * key_waste * idle * (q_waits ? 1.03 : 1.0) *
+         (1 + 0.025 * tiles.q_in_registers) * (tiles.keys > 128 ? 1.06 : 1.0);
 }
 
 // Two stages of each kind come first, then more KV stages, then more of Q. For prompts, whose

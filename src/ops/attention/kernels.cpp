@@ -56,10 +56,11 @@ KernelSpec plan_spec(const Descriptor& descriptor, const PrefillTiles& tiles) {
 
 KernelSpec wgmma_spec(const Descriptor& descriptor, const PrefillTiles& tiles) {
   const bool fp8 = descriptor.q_format != Format::kElement;
-  const int warpgroups = tiles.rows / 64 + (widens(descriptor) ? 2 : 1);
-  // One wgmma's registers must be among those that a thread starts with, 128 in the largest blocks.
-  const int product_dims =
-      warpgroups == 4 && descriptor.value_dim > 192 ? 128 : descriptor.value_dim;
+  const int threads = (tiles.rows / 64 + (widens(descriptor) ? 2 : 1)) * kWarpgroupThreads;
+  const bool is_one_product =
+      least_launch_registers(descriptor.value_dim, /*a_in_registers=*/true) <=
+      kRegistersPerSm / threads;
+  const int product_dims = is_one_product ? descriptor.value_dim : 128;
   KernelSpec spec = tiled_spec(descriptor, tiles, "attention_prefill", "attention/prefill_wgmma.cu",
                                {{"kQStages", tiles.q_stages},
                                 {"kKvStages", tiles.kv_stages},
@@ -67,8 +68,8 @@ KernelSpec wgmma_spec(const Descriptor& descriptor, const PrefillTiles& tiles) {
                                 {"kQInRegisters", tiles.q_in_registers != 0},
                                 {"kSpareRegisters", spare_registers(descriptor, tiles)},
                                 {"kProductDims", product_dims},
-                                {"kTakeTurns", tiles.take_turns != 0}});
-  spec.threads = warpgroups * kWarpgroupThreads;
+                                {"kTakeTurns", tiles.take_turns != 0 && tiles.rows > 64}});
+  spec.threads = threads;
   spec.shared_bytes = shared_bytes(descriptor, tiles);
   spec.wgmma_shapes = {
       {.n = tiles.keys, .a_in_registers = tiles.q_in_registers != 0, .e4m3 = fp8},

@@ -77,7 +77,6 @@ std::string_view wgmma_objection(const Descriptor& descriptor, const PrefillTile
   if (tiles.blocks_per_sm != 1 || tiles.kv_stages < 2) {
     return "the wgmma kernel needs one block on an SM, and two KV stages or more";
   }
-  if (tiles.take_turns != 0 && tiles.rows == 64) return "one warpgroup cannot take turns";
   if (descriptor.kv_format != Format::kElement && (tiles.keys > 128 || tiles.keys % 32 != 0)) {
     return "prefill_keys must be 32, 64, 96 or 128 for an FP8 cache";
   }
@@ -87,8 +86,8 @@ std::string_view wgmma_objection(const Descriptor& descriptor, const PrefillTile
 }
 
 std::string_view portable_objection(const Descriptor& descriptor, const PrefillTiles& tiles) {
-  if (tiles.q_stages != 1 || tiles.kv_stages != 1 || tiles.take_turns != 0) {
-    return "the portable kernel has one stage of each kind, and takes no turns";
+  if (tiles.q_stages != 1 || tiles.kv_stages != 1) {
+    return "the portable kernel has one stage of each kind";
   }
   if (tiles.rows == 192 || !std::has_single_bit(static_cast<unsigned>(tiles.keys)) ||
       tiles.keys > 128) {

@@ -29,7 +29,7 @@ struct PrefillTiles {
   // Of the wgmma kernel.
   int q_stages = 1;
   int kv_stages = 1;
-  int take_turns = 0;  // warpgroups issue their products in rotation
+  int take_turns = 0;  // warpgroups, if there are several, issue their products in rotation
   // Of the portable kernel.
   int blocks_per_sm = 1;
 };

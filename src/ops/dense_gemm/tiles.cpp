@@ -51,7 +51,8 @@ std::optional<gemm::wgmma::Registers> registers_of(const Descriptor& descriptor,
   const int residual = descriptor.residual ? 16 * tiles.slabs() : 0;
   const int sums = sets * tiles.slabs() * tiles.slab_width() / 2 +
                    std::max(span_registers(shape, tiles), residual);
-  return share_registers(products, sums, (shape.is_fp8() ? 24 : 32) + (shape.bias ? 8 : 0));
+  return share_registers(products, tiles.slab_width(), sums,
+                         (shape.is_fp8() ? 24 : 32) + (shape.bias ? 8 : 0));
 }
 
 // The template asserts that its layout fits.

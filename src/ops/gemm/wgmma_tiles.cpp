@@ -37,7 +37,8 @@ int span_depth(const Shape& shape) {
 
 std::optional<Registers> registers_of(const Shape& shape, const Tiles& tiles) {
   // wgmma cannot use the first 24 registers, but FP8's running totals can.
-  return share_registers(tiles, tiles.slabs() * tiles.token_tile / 2 + part_registers(shape, tiles),
+  return share_registers(tiles, tiles.token_tile,
+                         tiles.slabs() * tiles.token_tile / 2 + part_registers(shape, tiles),
                          (shape.is_fp8() ? 16 : 32) + (shape.bias ? 8 : 0));
 }
 
@@ -156,9 +157,12 @@ int part_registers(const Shape& shape, const Tiles& tiles) {
   return std::max(one, std::min(one * tiles.slabs() * tiles.depth / span_depth(shape), 32));
 }
 
-std::optional<Registers> share_registers(const Tiles& tiles, int sums, int others) {
+std::optional<Registers> share_registers(const Tiles& tiles, int product_width, int sums,
+                                         int others) {
   const int threads = tiles.threads() + (tiles.striped() ? kWarpgroupThreads : 0);
   const int at_launch = std::min(kRegistersPerSm / (tiles.blocks_per_sm * threads) / 8 * 8, 248);
+  if (least_launch_registers(product_width, /*a_in_registers=*/false) > at_launch)
+    return std::nullopt;
   if (sums + 40 <= at_launch) return Registers{at_launch, at_launch};
   for (const int producer : {56, 40}) {
     const int consumer = (at_launch + (at_launch - producer) / tiles.warpgroups) / 8 * 8;

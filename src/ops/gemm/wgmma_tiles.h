@@ -64,7 +64,8 @@ struct Registers {
 };
 
 // Nothing if a consumer cannot have its `sums`, and `others` beside them.
-std::optional<Registers> share_registers(const Tiles& tiles, int sums, int others);
+std::optional<Registers> share_registers(const Tiles& tiles, int product_width, int sums,
+                                         int others);
 
 // With the constants of templates/gemm/wgmma_products.cuh, but no name or shared memory.
 KernelSpec products_spec(const Shape& shape, const Tiles& tiles, const Registers& registers);

@@ -59,6 +59,8 @@ class Moe final : public FamilyOperation<Descriptor, kiln_moe_args> {
   };
 
   [[nodiscard]] Path read_path(Config config) const {
+    // Older tuning records, whose other fields still hold, name this one.
+    config.erase("token_prefetch_rounds");
     if (gemm::take_integer(config, kTokenPathField, 0, parsed().batch_invariant ? 0 : 1) == 0) {
       return {false, std::move(config)};
     }
