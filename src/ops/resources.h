@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -23,6 +24,11 @@ constexpr T ceil_div(T value, T divisor) {
 template <typename T>
 constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
+}
+
+// What each thread starts with, when an SM holds so many.
+constexpr int launch_registers(int threads_per_sm) {
+  return std::min(kRegistersPerSm / threads_per_sm / 8 * 8, 248);
 }
 
 // ptxas refuses a wgmma that is too wide for the registers that a thread starts with, however many

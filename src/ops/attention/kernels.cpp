@@ -59,7 +59,7 @@ KernelSpec wgmma_spec(const Descriptor& descriptor, const PrefillTiles& tiles) {
   const int threads = (tiles.rows / 64 + (widens(descriptor) ? 2 : 1)) * kWarpgroupThreads;
   const bool is_one_product =
       least_launch_registers(descriptor.value_dim, /*a_in_registers=*/true) <=
-      kRegistersPerSm / threads;
+      launch_registers(threads);
   const int product_dims = is_one_product ? descriptor.value_dim : 128;
   KernelSpec spec = tiled_spec(descriptor, tiles, "attention_prefill", "attention/prefill_wgmma.cu",
                                {{"kQStages", tiles.q_stages},

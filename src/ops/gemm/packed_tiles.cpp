@@ -41,12 +41,8 @@ struct Registers {
   int consumer;  // equal if none change hands
 };
 
-int launch_registers(const Tiles& tiles) {
-  return std::min(kRegistersPerSm / threads(tiles) / 8 * 8, 248);
-}
-
 Registers share_registers(const Shape& shape, const Tiles& tiles) {
-  const int at_launch = launch_registers(tiles);
+  const int at_launch = launch_registers(threads(tiles));
   if (tiles.warpgroups == 1) return {at_launch, at_launch};
   const int producer = shape.gathers ? 56 : 40;
   return {producer, (at_launch + (at_launch - producer) / tiles.warpgroups) / 8 * 8};
@@ -117,7 +113,8 @@ std::string_view objection(const Shape& shape, const Tiles& tiles, const Target&
   }
   if (staging_rows(shape, tiles, target) == 0) return "the stages do not fit in shared memory";
   if (needed_registers(shape, tiles) > share_registers(shape, tiles).consumer ||
-      least_launch_registers(tiles.token_tile, /*a_in_registers=*/true) > launch_registers(tiles)) {
+      least_launch_registers(tiles.token_tile, /*a_in_registers=*/true) >
+          launch_registers(threads(tiles))) {
     return "the accumulators do not fit in registers";
   }
   return {};

@@ -160,7 +160,7 @@ int part_registers(const Shape& shape, const Tiles& tiles) {
 std::optional<Registers> share_registers(const Tiles& tiles, int product_width, int sums,
                                          int others) {
   const int threads = tiles.threads() + (tiles.striped() ? kWarpgroupThreads : 0);
-  const int at_launch = std::min(kRegistersPerSm / (tiles.blocks_per_sm * threads) / 8 * 8, 248);
+  const int at_launch = launch_registers(tiles.blocks_per_sm * threads);
   if (least_launch_registers(product_width, /*a_in_registers=*/false) > at_launch)
     return std::nullopt;
   if (sums + 40 <= at_launch) return Registers{at_launch, at_launch};
