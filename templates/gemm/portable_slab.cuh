@@ -64,9 +64,7 @@ struct Slab {
   // For a whole warp. Columns past kDepth become zeros.
   template <bool kReadOnce>
   KILN_DEVICE void copy(u32 address, int step) const {
-    for_each_chunk(step, [&](u32 offset, const unsigned char* chunk, bool exists) {
-      copy_chunk_async<kReadOnce>(address + offset, chunk, exists);
-    });
+    copy_values<kReadOnce>(address, step);
     if constexpr (kIsPacked) copy_packed_scales(address + kUnitScalesOffset, step);
     if constexpr (kIsFp8Block) copy_block_scales(address + kUnitScalesOffset, step);
   }
@@ -86,16 +84,17 @@ struct Slab {
     return values() + packed_block_offset(u32(index) / PackedLayout::kBandSlabs, step * kStepUnits);
   }
 
-  template <typename Visit>
-  KILN_DEVICE void for_each_chunk(int step, Visit visit) const {
+  template <bool kReadOnce>
+  KILN_DEVICE void copy_values(u32 address, int step) const {
     const u32 lane = lane_index();
     if constexpr (kIsPacked) {
       const unsigned char* codes =
           packed_step(step) + packed_codes_offset(u32(index) % PackedLayout::kBandSlabs);
 #pragma unroll
       for (int unit = 0; unit < kStepUnits; ++unit) {
-        visit(unit * kUnitBytes + lane * 16, codes + unit * kPackedBlockBytes,
-              is_within_depth(step * kStepDepth + unit * kUnitDepth));
+        copy_chunk_async<kReadOnce>(address + unit * kUnitBytes + lane * 16,
+                                    codes + unit * kPackedBlockBytes,
+                                    is_within_depth(step * kStepDepth + unit * kUnitDepth));
       }
     } else {
       constexpr int kUnitChunks = kUnitRowBytes / 16;
@@ -115,8 +114,9 @@ struct Slab {
           const u32 within = first % 8 + lane % kRowLanes;
           const u32 offset = chunk_offset(within / kUnitChunks, first_row % 8 + lane / kRowLanes,
                                           within % kUnitChunks);
-          visit(offset + repeats, start + first * 16,
-                is_within_depth(step * kStepDepth + chunk * (kUnitDepth / kUnitChunks)));
+          copy_chunk_async<kReadOnce>(
+              address + offset + repeats, start + first * 16,
+              is_within_depth(step * kStepDepth + chunk * (kUnitDepth / kUnitChunks)));
         }
       }
     }
